@@ -22,6 +22,7 @@ lint: tools
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	"$$(scripts/provide shellcheck)" scripts/demo scripts/provide scripts/server .ci/run
 
+# ONLY names benchmarks and peers; ROUNDS and SIZE change how often and how much.
 bench: servers
 	cargo build --release --workspace --locked
 	target/release/millrace-bench target/release/millrace $(ONLY)

@@ -1,79 +1,82 @@
-//! Draining a backlog of pgbench transactions. Both replicators drain the very same one, in turn.
-
-use millrace_rig::{Database, SERVICES, output};
+//! Draining a backlog. All contenders drain the very same one, each alone, in an order that rotates.
 
 use crate::{
-    median,
-    stage::{Replica, Stage, time_until},
-    usage::{cpu_seconds, peaks},
+    contenders::{Contender, End, Millrace, Peer},
+    median, quantile,
+    stage::{Stage, setting},
+    usage::{cpu_seconds, forget_peak, peak_megabytes},
+    workload::Workload,
 };
 
-const TRANSACTIONS: u32 = 200_000;
-const CLIENTS: u32 = 4;
-const ROUNDS: u32 = 3;
-const SCALE: &str = "--scale=10";
-
-fn subscribe(stage: &Stage, source: &Database) -> Database {
-    let target = stage.targets.database();
-    output(target.program("pgbench").args(["--initialize", "--init-steps=dtp"]));
-    source.sql("CREATE PUBLICATION builtin FOR TABLE pgbench_accounts, pgbench_branches, pgbench_tellers, pgbench_history, last_write");
-    target.sql(&format!(
-        "CREATE TABLE last_write (round int PRIMARY KEY); CREATE SUBSCRIPTION builtin CONNECTION '{}' PUBLICATION builtin",
-        source.url()
-    ));
-    target.until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
-    target
+pub struct Lap {
+    pub seconds: f64,
+    cpu: Vec<(&'static str, f64)>,
+    pub megabytes: Vec<(&'static str, f64)>,
 }
 
-pub fn run(stage: &Stage) {
-    println!("\nA backlog of {TRANSACTIONS} pgbench transactions ({} row changes)", 4 * TRANSACTIONS);
-    // The subscription's worker must start as soon as it is enabled.
-    stage
-        .targets
-        .existing("postgres")
-        .sql("ALTER SYSTEM SET wal_retrieve_retry_interval = '10ms'; SELECT pg_reload_conf()");
-    let source = stage.sources.database();
-    output(source.program("pgbench").args(["--initialize", SCALE]));
-    source.sql("CREATE TABLE last_write (round int PRIMARY KEY)");
-    let builtin = subscribe(stage, &source);
-    let Replica { millrace, target } = &mut stage.replicate(&source, true);
+pub fn list(figures: impl IntoIterator<Item = (&'static str, f64)>, decimals: usize) -> String {
+    figures.into_iter().map(|(name, figure)| format!("{name} {figure:.decimals$}")).collect::<Vec<_>>().join(", ")
+}
 
-    let (mut builtin_times, mut millrace_times) = (Vec::new(), Vec::new());
-    for round in 1..=ROUNDS {
-        builtin.sql("ALTER SUBSCRIPTION builtin DISABLE");
-        millrace.stop("capture");
-        let mut pgbench = source.program("pgbench");
-        pgbench.env("PGOPTIONS", "-c synchronous_commit=off").args(["--no-vacuum", "--protocol=prepared"]);
-        output(pgbench.args([format!("--client={CLIENTS}"), format!("--transactions={}", TRANSACTIONS / CLIENTS)]));
-        source.sql(&format!("INSERT INTO last_write VALUES ({round}); VACUUM ANALYZE"));
-        let arrived = format!("SELECT count(*) = {round} FROM last_write");
+/// Lets one contender drain what has been committed, and holds it again.
+pub fn lap(stage: &Stage, contender: &mut dyn Contender, round: u32) -> Lap {
+    contender.get_ready();
+    if let End::Target(target) = contender.end() {
+        target.sql("VACUUM ANALYZE");
+    }
+    stage.targets.existing("postgres").sql("CHECKPOINT");
+    let servers = [("source", stage.sources.0.pid()), ("target", stage.targets.0.pid())];
+    contender.processes().iter().for_each(|(_, pid)| forget_peak(*pid));
+    let before: Vec<_> = contender.processes().iter().chain(&servers).map(|(_, pid)| (*pid, cpu_seconds(*pid))).collect();
+    let seconds = contender.drain(round);
+    let used = |pid| cpu_seconds(pid) - before.iter().find(|(known, _)| *known == pid).map_or(0.0, |(_, used)| *used);
+    let processes = contender.processes();
+    let cpu = processes.iter().chain(&servers).map(|&(name, pid)| (name, used(pid))).collect();
+    let megabytes = processes.iter().map(|&(name, pid)| (name, peak_megabytes(pid))).collect();
+    contender.hold();
+    Lap { seconds, cpu, megabytes }
+}
 
-        let mut cpu = SERVICES.map(|name| if name == "capture" { 0.0 } else { cpu_seconds(millrace, name) });
-        for builtins_turn in [round % 2 == 1, round % 2 == 0] {
-            [&builtin, &*target].iter().for_each(|database| _ = database.sql("VACUUM ANALYZE"));
-            target.sql("CHECKPOINT");
-            if builtins_turn {
-                builtin_times
-                    .push(time_until(&builtin, &arrived, || _ = builtin.sql("ALTER SUBSCRIPTION builtin ENABLE")));
-            } else {
-                millrace_times.push(time_until(target, &arrived, || millrace.restart("capture")));
-                cpu.iter_mut().zip(SERVICES).for_each(|(used, name)| *used = cpu_seconds(millrace, name) - *used);
+pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
+    let transactions = (workload.transactions as f64 * setting("SIZE").unwrap_or(1.0)).ceil() as u64;
+    let changes = transactions * workload.changes_each;
+    println!("\n{}: {transactions} transactions, {changes} row changes", workload.title);
+    let source = workload.source(stage);
+    let peers = peers.iter().filter(|peer| stage.peers.contains(peer));
+    let mut field: Vec<(&str, Box<dyn Contender>, Vec<Lap>)> =
+        peers.map(|peer| (peer.title(), peer.enter(stage, &source), Vec::new())).collect();
+    field.insert(0, ("Millrace", Box::new(Millrace::enter(stage, &source, None)), Vec::new()));
+    field.iter_mut().for_each(|(_, contender, _)| contender.hold());
+
+    for round in 1..=setting("ROUNDS").unwrap_or(workload.rounds) {
+        workload.commit(&source, transactions, round);
+        let (contents, entrants) = (source.contents(), field.len());
+        for turn in 0..entrants {
+            let (name, contender, laps) = &mut field[(turn + round as usize) % entrants];
+            let lap = lap(stage, &mut **contender, round);
+            match contender.end() {
+                End::Target(target) => assert!(target.contents() == contents, "{name} differs from the source"),
+                End::Records(records) => assert!(records >= u64::from(round) * (changes + 1), "{name} lacks changes"),
             }
+            println!("  round {round}, {name}: {:.2} s (CPU seconds: {})", lap.seconds, list(lap.cpu.clone(), 2));
+            laps.push(lap);
         }
-        let wanted = source.contents();
-        assert!(builtin.contents() == wanted && target.contents() == wanted, "a target differs from the source");
-        let cpu: Vec<String> = SERVICES.iter().zip(cpu).map(|(name, used)| format!("{name} {used:.2}")).collect();
-        let [builtin_time, millrace_time] = [&builtin_times, &millrace_times].map(|times| times[times.len() - 1]);
-        println!(
-            "  round {round}: built-in {builtin_time:.2} s, Millrace {millrace_time:.2} s (CPU seconds: {})",
-            cpu.join(", ")
-        );
     }
-    let (builtin_time, millrace_time) = (median(builtin_times), median(millrace_times));
-    for (name, seconds) in [("built-in", builtin_time), ("Millrace over Kafka", millrace_time)] {
-        println!("  {name}: median {seconds:.2} s, {:.0} row changes a second", f64::from(4 * TRANSACTIONS) / seconds);
+    let own = median(field[0].2.iter().map(|lap| lap.seconds));
+    field.iter().for_each(|(name, _, laps)| report(name, laps, changes, own));
+}
+
+fn report(name: &str, laps: &[Lap], changes: u64, millrace_seconds: f64) {
+    let [least, seconds, most] = [0.0, 0.5, 1.0].map(|share| quantile(laps.iter().map(|lap| lap.seconds), share));
+    println!(
+        "  {name}: median {seconds:.2} s ({least:.2} to {most:.2}), {:.0} rows a second, {:.2} times Millrace's time",
+        changes as f64 / seconds,
+        seconds / millrace_seconds
+    );
+    let cpu = (0..laps[0].cpu.len()).map(|at| (laps[0].cpu[at].0, median(laps.iter().map(|lap| lap.cpu[at].1))));
+    println!("    CPU seconds: {}", list(cpu, 2));
+    let peak = |at: usize| (laps[0].megabytes[at].0, quantile(laps.iter().map(|lap| lap.megabytes[at].1), 1.0));
+    if !laps[0].megabytes.is_empty() {
+        println!("    peak MB: {}", list((0..laps[0].megabytes.len()).map(peak), 0));
     }
-    println!("  Millrace is {:.2} times as fast; peak memory: {}", builtin_time / millrace_time, peaks(millrace));
-    builtin.sql("DROP SUBSCRIPTION builtin");
-    millrace.ok(&["remove", "bench"]);
 }

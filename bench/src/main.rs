@@ -1,34 +1,60 @@
-//! Millrace beside PostgreSQL's built-in logical replication. docs/performance.md has the method.
+//! Millrace beside its peers. docs/performance.md has the method.
 
 mod backlog;
-mod large;
+mod contenders;
+mod hops;
+mod latency;
+mod resources;
 mod restart;
 mod stage;
 mod usage;
+mod workload;
 
+use contenders::Peer;
 use stage::Stage;
+use workload::{INSERTS, LARGE, PGBENCH, SYSBENCH, WIDE};
 
 type Benchmark = fn(&Stage);
 
-const BENCHMARKS: [(&str, Benchmark); 3] =
-    [("backlog", backlog::run), ("restart", restart::run), ("large", large::run)];
+const BENCHMARKS: [(&str, Benchmark); 11] = [
+    ("pgbench", |stage| backlog::race(stage, &PGBENCH, &Peer::ALL)),
+    ("inserts", |stage| backlog::race(stage, &INSERTS, &Peer::ALL)),
+    ("sysbench", |stage| backlog::race(stage, &SYSBENCH, &Peer::ALL)),
+    ("wide", |stage| backlog::race(stage, &WIDE, &Peer::ALL)),
+    ("latency", latency::run),
+    ("large", |stage| backlog::race(stage, &LARGE, &[Peer::Builtin])),
+    ("growth", resources::growth),
+    ("streams", resources::many_streams),
+    ("stall", resources::stalled_broker),
+    ("idle", resources::idle),
+    ("restart", restart::run),
+];
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let known = |name: &String| BENCHMARKS.iter().any(|(known, _)| known == name);
-    let Some((binary, chosen)) = arguments.split_first().filter(|(_, chosen)| chosen.iter().all(known)) else {
-        eprintln!("usage: millrace-bench MILLRACE_BINARY [{}]...", BENCHMARKS.map(|(name, _)| name).join("|"));
+    let (benchmarks, peers) = (BENCHMARKS.map(|(name, _)| name), Peer::ALL.map(Peer::word));
+    let known = |word: &String| benchmarks.iter().chain(&peers).chain(&["alone"]).any(|known| known == word);
+    let Some((binary, words)) = arguments.split_first().filter(|(_, words)| words.iter().all(known)) else {
+        eprintln!("usage: millrace-bench MILLRACE_BINARY [{}]... [{}|alone]...", benchmarks.join("|"), peers.join("|"));
         std::process::exit(2);
     };
-    let stage = Stage::start(binary.into());
+    let named = |word: &str| words.iter().any(|own| own == word);
+    let every_peer = !peers.into_iter().chain(["alone"]).any(named);
+    let stage = Stage::start(binary.into(), Peer::ALL.into_iter().filter(|peer| every_peer || named(peer.word())).collect());
     for (name, run) in BENCHMARKS {
-        if chosen.is_empty() || chosen.iter().any(|own| own == name) {
+        if named(name) || !benchmarks.into_iter().any(named) {
             run(&stage);
         }
     }
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+/// The value that this share of them does not exceed.
+fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    values[((values.len() - 1) as f64 * share).round() as usize]
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    quantile(values, 0.5)
 }

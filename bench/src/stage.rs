@@ -2,19 +2,35 @@
 
 use std::{
     path::PathBuf,
+    sync::OnceLock,
     time::{Duration, Instant},
 };
 
-use millrace_rig::{Database, Deployment, Kafka, Postgres};
+use millrace_rig::{Database, Deployment, Kafka, Postgres, Server};
+use rdkafka::ClientConfig;
+use tokio::runtime::Runtime;
+use tokio_postgres::{Client, Config, NoTls};
 
-const SETTINGS: [&str; 3] = ["shared_buffers=512MB", "max_wal_size=8GB", "checkpoint_timeout=1h"];
+use crate::contenders::Peer;
+
+const SETTINGS: [&str; 4] = [
+    "shared_buffers=512MB",
+    "max_wal_size=8GB",
+    "checkpoint_timeout=1h",
+    // A subscription's worker must start as soon as it is enabled.
+    "wal_retrieve_retry_interval=10ms",
+];
 const LONGEST: Duration = Duration::from_secs(900);
 
 pub struct Stage {
-    binary: PathBuf,
+    pub binary: PathBuf,
+    /// Those that were asked for.
+    pub peers: Vec<Peer>,
     pub sources: Postgres,
     pub targets: Postgres,
+    connect: OnceLock<Server>,
     pub kafka: Kafka,
+    pub runtime: Runtime,
 }
 
 pub struct Replica {
@@ -22,41 +38,89 @@ pub struct Replica {
     pub target: Database,
 }
 
+/// A number from the environment.
+pub fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
+
+/// One subscription, `bench`, to these destinations.
+pub fn definitions(source: &Database, urls: &[String]) -> String {
+    let agents = setting::<u8>("AGENTS").map(|agents| format!(", agents = {agents}")).unwrap_or_default();
+    let names: Vec<String> = (0..urls.len()).map(|number| format!("d{number}")).collect();
+    let destinations = names.iter().zip(urls).map(|(name, url)| format!("destinations.{name} = {{ url = '{url}'{agents} }}\n"));
+    format!(
+        "sources.s.url = '{}'\n{}subscriptions.bench = {{ source = 's', destinations = {names:?} }}",
+        source.url(),
+        destinations.collect::<String>()
+    )
+}
+
 impl Stage {
-    pub fn start(binary: PathBuf) -> Self {
+    pub fn start(binary: PathBuf, peers: Vec<Peer>) -> Self {
         let (sources, targets) = (Postgres::start(&SETTINGS), Postgres::start(&SETTINGS));
         let cores = std::thread::available_parallelism().map_or(0, usize::from);
         println!("PostgreSQL {}, {cores} cores", sources.existing("postgres").sql("SHOW server_version"));
-        Self { binary, sources, targets, kafka: Kafka::start(&[]) }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        Self { binary, peers, sources, targets, connect: OnceLock::new(), kafka: Kafka::start(&[]), runtime }
+    }
+
+    /// The one worker of Kafka Connect, which so stays warm.
+    pub fn connect(&self) -> &Server {
+        self.connect.get_or_init(|| Server::start("debezium", &[&self.kafka.0.port.to_string()]))
+    }
+
+    pub fn kafka_client(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", format!("127.0.0.1:{}", self.kafka.0.port));
+        config
+    }
+
+    /// It works within [`Stage::runtime`].
+    pub async fn client(&self, database: &Database) -> Client {
+        let socket = tokio::net::TcpStream::connect(("127.0.0.1", database.server.0.port)).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        let (client, connection) = Config::new().user("postgres").dbname(&database.name).connect_raw(socket, NoTls).await.unwrap();
+        self.runtime.spawn(connection);
+        client
+    }
+
+    /// Four processes over Kafka, with their streams live.
+    pub fn deploy(&self, store: &Database, definitions: &str, more: &[&str]) -> Deployment {
+        let mut millrace = Deployment::new(&self.binary);
+        millrace.serve_apart(store, definitions, &[&["--queue", &self.kafka.url()], more].concat());
+        millrace.wait();
+        millrace
     }
 
     /// A live copy of `source`: by four processes over Kafka, or by one named `all` on the embedded queue.
     pub fn replicate(&self, source: &Database, over_kafka: bool) -> Replica {
-        let (mut millrace, target) = (Deployment::new(&self.binary), self.targets.database());
-        let definitions = format!(
-            "sources.s.url = '{}'\ndestinations.d.url = '{}'\nsubscriptions.bench = {{ source = 's', destinations = ['d'] }}",
-            source.url(),
-            target.url()
-        );
+        let target = self.targets.database();
+        let definitions = definitions(source, &[target.url()]);
         if over_kafka {
-            millrace.serve_apart(&target, &definitions, &["--queue", &self.kafka.url()]);
-        } else {
-            millrace.serve(&target, &definitions, &[]);
+            return Replica { millrace: self.deploy(&target, &definitions, &[]), target };
         }
+        let mut millrace = Deployment::new(&self.binary);
+        millrace.serve(&target, &definitions, &[]);
         millrace.wait();
         Replica { millrace, target }
     }
 }
 
-/// Seconds from the call of `start` until `arrived` is true at the target.
-pub fn time_until(target: &Database, arrived: &str, start: impl FnOnce()) -> f64 {
-    let mut reader = target.session();
-    reader.sql(arrived);
+/// Seconds from the call of `start` until `arrived` says so.
+pub fn time(start: impl FnOnce(), mut arrived: impl FnMut() -> bool) -> f64 {
     let started = Instant::now();
     start();
-    while reader.sql(arrived) != "t" {
-        assert!(started.elapsed() < LONGEST, "gave up waiting for: {arrived}");
+    while !arrived() {
+        assert!(started.elapsed() < LONGEST, "gave up waiting");
         std::thread::sleep(Duration::from_millis(10));
     }
     started.elapsed().as_secs_f64()
+}
+
+/// Seconds from the call of `start` until the query `arrived` is true at the target.
+pub fn time_until(target: &Database, arrived: &str, start: impl FnOnce()) -> f64 {
+    let mut reader = target.session();
+    reader.sql(&format!("PREPARE arrived AS {arrived}"));
+    time(start, || reader.sql("EXECUTE arrived") == "t")
 }

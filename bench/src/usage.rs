@@ -1,30 +1,42 @@
-//! What Millrace's processes have used, as Linux counts it.
+//! What processes have used, as Linux counts it.
+
+use std::fs::read_to_string;
 
 use millrace_rig::{Deployment, SERVICES};
 
 const TICKS_PER_SECOND: f64 = 100.0;
 
-fn read(millrace: &Deployment, name: &str, file: &str) -> String {
-    std::fs::read_to_string(format!("/proc/{}/{file}", millrace.process(name).0.id())).unwrap()
+pub type Named = (&'static str, u32);
+
+/// Those that are running.
+pub fn services(millrace: &Deployment) -> Vec<Named> {
+    SERVICES.into_iter().filter_map(|name| Some((name, millrace.pid(name)?))).collect()
 }
 
-pub fn cpu_seconds(millrace: &Deployment, name: &str) -> f64 {
-    let user_and_system = read(millrace, name, "stat")
-        .split(' ')
-        .skip(13)
-        .take(2)
-        .map(|ticks| ticks.parse::<f64>().unwrap())
-        .sum::<f64>();
-    user_and_system / TICKS_PER_SECOND
+/// Those after the name: the parent is the second, and four counts of ticks start at the twelfth.
+fn statistics(pid: u32) -> Vec<u64> {
+    let line = read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    line.rsplit_once(") ").map_or("", |(_, rest)| rest).split(' ').map(|field| field.parse().unwrap_or(0)).collect()
 }
 
-pub fn peak_megabytes(millrace: &Deployment, name: &str) -> u64 {
-    let status = read(millrace, name, "status");
-    let kilobytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-    kilobytes.unwrap() / 1024
+/// With its children, living or not.
+pub fn cpu_seconds(pid: u32) -> f64 {
+    let all = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let family = all.map(|other| (other, statistics(other))).filter(|(other, fields)| *other == pid || fields.get(1) == Some(&pid.into()));
+    family.map(|(_, fields)| fields.iter().skip(11).take(4).sum::<u64>()).sum::<u64>() as f64 / TICKS_PER_SECOND
 }
 
-pub fn peaks(millrace: &Deployment) -> String {
-    SERVICES.map(|name| format!("{name} {} MB", peak_megabytes(millrace, name))).join(", ")
+pub fn forget_peak(pid: u32) {
+    std::fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
+}
+
+/// Resident, in millions of bytes.
+pub fn peak_megabytes(pid: u32) -> f64 {
+    let status = read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<f64>().ok());
+    kibibytes.unwrap() * 1024.0 / 1e6
+}
+
+pub fn peaks(processes: &[Named]) -> String {
+    processes.iter().map(|(name, pid)| format!("{name} {:.0} MB", peak_megabytes(*pid))).collect::<Vec<_>>().join(", ")
 }

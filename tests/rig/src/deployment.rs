@@ -112,6 +112,11 @@ impl Deployment {
         &self.processes[name]
     }
 
+    /// `None` unless it has been started and not stopped.
+    pub fn pid(&self, name: &str) -> Option<u32> {
+        self.processes.get(name).map(|process| process.0.id())
+    }
+
     /// With SIGTERM. Returns its exit status.
     pub fn stop(&mut self, name: &str) -> Option<i32> {
         let mut process = self.processes.remove(name).unwrap();

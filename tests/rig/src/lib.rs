@@ -2,6 +2,7 @@
 
 mod database;
 mod deployment;
+mod proxy;
 mod server;
 
 use std::{
@@ -12,6 +13,7 @@ use std::{
 
 pub use database::{Database, Postgres, Session};
 pub use deployment::{Deployment, Outcome, Process, SERVICES};
+pub use proxy::DelayingProxy;
 pub use server::{Kafka, Server, free_port, provide};
 
 /// Generous, because it only bounds a failure.

@@ -43,6 +43,10 @@ impl Server {
         let (port, folder) = line.trim_end().split_once(' ').unwrap_or_else(|| panic!("{kind} did not start"));
         Self { port: port.parse().unwrap(), folder: folder.into(), script }
     }
+
+    pub fn pid(&self) -> u32 {
+        std::fs::read_to_string(self.folder.join("pid")).unwrap().trim().parse().unwrap()
+    }
 }
 
 impl Drop for Server {
@@ -52,7 +56,7 @@ impl Drop for Server {
     }
 }
 
-pub struct Kafka(Server);
+pub struct Kafka(pub Server);
 
 impl Kafka {
     pub fn start(properties: &[&str]) -> Self {

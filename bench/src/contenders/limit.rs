@@ -1,0 +1,165 @@
+//! The limit: the log is read and thrown away while, side by side, one connection writes the same
+//! changes with set-based statements that were made beforehand. Nothing passes between the two.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use futures_util::SinkExt;
+use millrace_model::{Change, Lsn, Op, Row, Secrets, Shape, Url};
+use millrace_postgres::{
+    Endpoint, Server,
+    replication::{Logged, Replication},
+};
+use millrace_rig::Database;
+use millrace_schedule::net::{self, Values};
+use tokio_postgres::{Client, types::ToSql};
+
+use super::{Contender, End, Peer, copy, publish};
+use crate::stage::Stage;
+
+const CHANGES_PER_COMMIT: usize = 20_000;
+
+type Column = Vec<Option<String>>;
+type Logs = BTreeMap<u32, (Arc<Shape>, Vec<(Op, Option<Vec<u8>>, Option<Vec<u8>>)>)>;
+
+enum Statement {
+    Arrays(String, Vec<Column>),
+    Copy(String, Bytes),
+}
+
+pub struct Limit<'a> {
+    stage: &'a Stage,
+    source: Database,
+    target: Database,
+    slot: String,
+    commits: Vec<Vec<Statement>>,
+}
+
+struct NoSecrets;
+
+impl Secrets for NoSecrets {
+    fn get(&self, _: &str) -> millrace_model::Result<String> {
+        unreachable!("the URL names no secret")
+    }
+}
+
+impl<'a> Limit<'a> {
+    pub fn enter(stage: &'a Stage, source: &Database) -> Self {
+        let (target, slot) = (copy(stage, source), publish(source, Peer::Limit));
+        source.sql(&format!("SELECT pg_create_logical_replication_slot('{slot}', 'pgoutput')"));
+        Self { stage, source: source.server.existing(&source.name), target, slot, commits: Vec::new() }
+    }
+
+    /// Reads the slot up to the round's last write, and leaves it where it was.
+    async fn decode(&self, mut take: impl FnMut(Logged<'_>)) {
+        let endpoint = Endpoint::new(&Url::try_from(self.source.url()).unwrap(), &NoSecrets).unwrap();
+        let replication = Replication::connect(&Server::reach(&endpoint).await.unwrap(), "limit").await.unwrap();
+        let (mut log, mut ended) = (replication.stream(&self.slot, Lsn(0)).await.unwrap(), false);
+        while !ended {
+            log.read().await.unwrap();
+            let draining = log.drain(|logged| {
+                ended |= matches!(&logged, Logged::Change(change) if change.shape.name.name == "last_write");
+                take(logged);
+            });
+            draining.unwrap();
+            if log.reply_wanted() {
+                log.confirm(Lsn(0), false).await.unwrap();
+            }
+        }
+    }
+
+    fn until_slot_is_free(&self) {
+        self.source.until(&format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'", self.slot));
+    }
+}
+
+/// The workloads' keys are their first columns, their values need no escapes, and they only add to keyless tables.
+fn statements(logs: Logs) -> Vec<Statement> {
+    let text = |row: Values<'_, '_>, at: usize| row[at].text().map(|text| String::from_utf8(text.to_vec()).unwrap());
+    let mut statements = Vec::new();
+    for (shape, log) in logs.values() {
+        let changes = log.iter().map(|(op, old, new)| Change { shape, op: *op, old: old.as_deref().map(Row), new: new.as_deref().map(Row) });
+        let (table, width) = (shape.name.sql(), shape.columns.len());
+        let net = net::by_key(&changes.collect::<Vec<_>>(), width, &[0]).unwrap();
+        let value = |at: usize| format!("s.c{at}::{}", if shape.columns[at].type_id == 23 { "int" } else { "bpchar" });
+        let rows = |width: usize| {
+            let columns = (0..width).map(|at| format!("unnest(${}::text[]) c{at}", at + 1));
+            format!("(SELECT {}) s WHERE t.{} = {}", columns.collect::<Vec<_>>().join(", "), shape.columns[0].name, value(0))
+        };
+        if net.deletes().next().is_some() {
+            let keys = net.deletes().map(|row| text(row, 0)).collect();
+            statements.push(Statement::Arrays(format!("DELETE FROM {table} t USING {}", rows(1)), vec![keys]));
+        }
+        if net.updates().next().is_some() {
+            let assignments: Vec<String> = (1..width).map(|at| format!("{} = {}", shape.columns[at].name, value(at))).collect();
+            let columns = (0..width).map(|at| net.updates().map(|(_, row)| text(row, at)).collect()).collect();
+            statements.push(Statement::Arrays(format!("UPDATE {table} t SET {} FROM {}", assignments.join(", "), rows(width)), columns));
+        }
+        if net.inserts().next().is_some() {
+            let line = |row| (0..width).map(|at| text(row, at).unwrap_or("\\N".into())).collect::<Vec<_>>().join("\t") + "\n";
+            statements.push(Statement::Copy(format!("COPY {table} FROM STDIN"), net.inserts().map(line).collect::<String>().into()));
+        }
+    }
+    statements
+}
+
+async fn write(client: &Client, commits: &[Vec<Statement>]) {
+    client.batch_execute("SET synchronous_commit = off; SET jit = off; SET plan_cache_mode = force_generic_plan").await.unwrap();
+    for statements in commits {
+        client.batch_execute("BEGIN").await.unwrap();
+        for statement in statements {
+            match statement {
+                Statement::Arrays(sql, columns) => {
+                    let parameters: Vec<_> = columns.iter().map(|column| column as &(dyn ToSql + Sync)).collect();
+                    client.execute(sql, &parameters).await.unwrap();
+                }
+                Statement::Copy(sql, rows) => {
+                    let mut sink = std::pin::pin!(client.copy_in(sql).await.unwrap());
+                    sink.send(rows.clone()).await.unwrap();
+                    sink.finish().await.unwrap();
+                }
+            }
+        }
+        client.batch_execute("COMMIT").await.unwrap();
+    }
+}
+
+impl Contender for Limit<'_> {
+    fn hold(&mut self) {
+        self.until_slot_is_free();
+        self.source.sql(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", self.slot));
+        self.commits.clear();
+    }
+
+    fn get_ready(&mut self) {
+        let (mut commits, mut logs, mut count) = (Vec::new(), Logs::new(), 0);
+        self.stage.runtime.block_on(self.decode(|logged| match logged {
+            Logged::Change(Change { shape, op, old, new }) => {
+                let (_, log) = logs.entry(shape.table).or_insert_with(|| (shape.clone(), Vec::new()));
+                log.push((op, old.map(|row| row.0.to_vec()), new.map(|row| row.0.to_vec())));
+                count += 1;
+            }
+            Logged::Commit if count >= CHANGES_PER_COMMIT => {
+                commits.push(statements(std::mem::take(&mut logs)));
+                count = 0;
+            }
+            _ => {}
+        }));
+        commits.push(statements(logs));
+        self.commits = commits;
+        self.until_slot_is_free();
+    }
+
+    fn drain(&mut self, _: u32) -> f64 {
+        self.stage.runtime.block_on(async {
+            let client = self.stage.client(&self.target).await;
+            let started = Instant::now();
+            tokio::join!(self.decode(|_| {}), write(&client, &self.commits));
+            started.elapsed().as_secs_f64()
+        })
+    }
+
+    fn end(&self) -> End<'_> {
+        End::Target(&self.target)
+    }
+}

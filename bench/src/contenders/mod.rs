@@ -1,0 +1,97 @@
+//! Those that drain a backlog.
+
+mod builtin;
+mod debezium;
+mod limit;
+mod millrace;
+
+use std::time::Duration;
+
+use millrace_rig::{Database, output};
+
+pub use millrace::Millrace;
+
+use crate::{stage::Stage, usage::Named};
+
+const FAR: Duration = Duration::from_millis(20);
+
+/// Where a contender's changes end up.
+pub enum End<'a> {
+    Target(&'a Database),
+    /// In Kafka, this many so far.
+    Records(u64),
+}
+
+/// It follows the source from when it is made, and leaves nothing there when it is dropped.
+pub trait Contender {
+    /// Stops reading the source.
+    fn hold(&mut self);
+
+    /// What must not count towards its time.
+    fn get_ready(&mut self) {}
+
+    /// Seconds from its start until it has the round's last write.
+    fn drain(&mut self, round: u32) -> f64;
+
+    fn end(&self) -> End<'_>;
+
+    /// Those that it needs besides the two database servers.
+    fn processes(&self) -> Vec<Named> {
+        Vec::new()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peer {
+    Builtin,
+    Debezium,
+    Limit,
+    Far,
+}
+
+impl Peer {
+    pub const ALL: [Peer; 4] = [Peer::Builtin, Peer::Debezium, Peer::Limit, Peer::Far];
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Peer::Builtin => "builtin",
+            Peer::Debezium => "debezium",
+            Peer::Limit => "limit",
+            Peer::Far => "far",
+        }
+    }
+
+    pub fn title(self) -> &'static str {
+        match self {
+            Peer::Builtin => "built-in replication",
+            Peer::Debezium => "Debezium, only as far as Kafka",
+            Peer::Limit => "the limit",
+            Peer::Far => "Millrace, 20 ms from its target",
+        }
+    }
+
+    pub fn enter<'a>(self, stage: &'a Stage, source: &Database) -> Box<dyn Contender + 'a> {
+        match self {
+            Peer::Builtin => Box::new(builtin::Builtin::enter(stage, source)),
+            Peer::Debezium => Box::new(debezium::Debezium::enter(stage, source)),
+            Peer::Limit => Box::new(limit::Limit::enter(stage, source)),
+            Peer::Far => Box::new(Millrace::enter(stage, source, Some(FAR))),
+        }
+    }
+}
+
+/// Publishes the workload's tables, and returns the name of the publication.
+fn publish(source: &Database, peer: Peer) -> String {
+    let name = format!("{}_{}", peer.word(), source.name);
+    source.sql(&format!(
+        "SELECT 'CREATE PUBLICATION {name} FOR TABLE ' || string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'public' \\gexec"
+    ));
+    name
+}
+
+/// A new target with the source's tables and rows.
+fn copy(stage: &Stage, source: &Database) -> Database {
+    let target = stage.targets.database();
+    target.sql(&output(source.program("pg_dump").args(["--exclude-schema=millrace", "--no-publications"])));
+    target
+}
