@@ -21,6 +21,11 @@ fn statistics(pid: u32) -> Vec<u64> {
 
 /// With its children, living or not.
 pub fn cpu_seconds(pid: u32) -> f64 {
+    // A child that ends meanwhile may be missed once.
+    count_cpu_seconds(pid).max(count_cpu_seconds(pid))
+}
+
+fn count_cpu_seconds(pid: u32) -> f64 {
     let all = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let family = all.map(|other| (other, statistics(other))).filter(|(other, fields)| *other == pid || fields.get(1) == Some(&pid.into()));
     family.map(|(_, fields)| fields.iter().skip(11).take(4).sum::<u64>()).sum::<u64>() as f64 / TICKS_PER_SECOND

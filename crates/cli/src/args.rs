@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::Pattern;
+use millrace_model::{Budget, Pattern};
 
 /// Database replication that keeps transactions whole
 #[derive(Parser)]
@@ -152,6 +152,9 @@ pub struct RuntimeArgs {
     /// Where to serve the API and the probes [default with control: 127.0.0.1:7480]
     #[arg(long, value_name = "ADDR", env = "MILLRACE_LISTEN")]
     pub listen: Option<String>,
+    /// How much memory this process may use, for all its sources and streams together
+    #[arg(long, value_name = "SIZE", env = "MILLRACE_MEMORY_LIMIT", default_value = "200MB", value_parser = memory_limit)]
+    pub memory_limit: Budget,
     #[command(flatten)]
     pub secrets: SecretsArgs,
 }
@@ -206,6 +209,12 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds =
         text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0).ok_or("write a number of seconds, such as 30")?;
     Ok(Duration::from_secs_f64(seconds.min(A_YEAR)))
+}
+
+fn memory_limit(text: &str) -> Result<Budget, String> {
+    let bytes = text.trim().parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
+    let wrong = || format!("write a size with its unit, such as 200MB or 1GiB, of at least {}MB", Budget::SMALLEST / 1_000_000);
+    bytes.filter(|bytes| *bytes >= Budget::SMALLEST).map(Budget::new).ok_or_else(wrong)
 }
 
 fn topic_prefix(text: &str) -> Result<String, &'static str> {

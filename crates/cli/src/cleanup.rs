@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use millrace_control::Control;
 use millrace_model::{
+    Budget,
     api::{JobState, Remove},
     printable,
 };
@@ -28,7 +29,7 @@ pub async fn remove(args: RemoveArgs, json: bool) -> Outcome {
     };
     let control = Control::new(store.clone());
     let id = control.remove(Remove { subscription: args.subscription.clone(), force: args.force }).await?;
-    let node = Node::join(store, &[], Scope::default(), secrets).await?;
+    let node = Node::join(store, &[], Scope::default(), secrets, Budget::new(Budget::SMALLEST)).await?;
     let done = async {
         let mut watcher = Watcher::default();
         loop {

@@ -171,6 +171,10 @@ impl Queues for Embedded {
         &self.identity
     }
 
+    fn bytes_per_reader(&self) -> usize {
+        MEMTABLE_BYTES as usize
+    }
+
     async fn create(&self, queue: &str) -> Result<()> {
         tokio::task::block_in_place(|| self.queue(queue, true).map(drop))
     }

@@ -18,24 +18,32 @@ impl Follower {
         Ok(Self { queue: queue.to_owned(), messages, reader: Reader::new(cursor) })
     }
 
-    /// Waits for an event. Cancelling it loses nothing.
-    pub async fn next(&mut self) -> Result<Event> {
-        loop {
-            if let Some(event) = self.reader.pop() {
-                return Ok(event);
-            }
+    /// Waits until an event is here. Cancelling it loses nothing.
+    pub async fn ready(&mut self) -> Result<()> {
+        while self.reader.peek().is_none() {
             let message = self.messages.next().await?;
             self.take_in(&message)?;
         }
+        Ok(())
     }
 
-    /// The next event, if it is already here and `wanted`. Never waits.
-    pub fn next_if(&mut self, wanted: impl FnOnce(&Event) -> bool) -> Result<Option<Event>> {
-        while self.reader.peek().is_none() {
-            let Some(message) = self.messages.next().now_or_never() else { return Ok(None) };
-            self.take_in(&message?)?;
+    /// Waits for an event. Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Result<Event> {
+        self.ready().await?;
+        Ok(self.pop().expect("an event is here"))
+    }
+
+    /// The next event, if it is already here. Never waits.
+    pub fn peek(&mut self) -> Result<Option<&Event>> {
+        if self.reader.peek().is_none() {
+            self.ready().now_or_never().transpose()?;
         }
-        Ok(if self.reader.peek().is_some_and(wanted) { self.reader.pop() } else { None })
+        Ok(self.reader.peek())
+    }
+
+    /// Takes the event that [`Follower::peek`] has shown.
+    pub fn pop(&mut self) -> Option<Event> {
+        self.reader.pop()
     }
 
     fn take_in(&mut self, message: &Message) -> Result<()> {

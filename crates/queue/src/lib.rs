@@ -25,6 +25,9 @@ pub trait Queues: Send + Sync {
     /// The same for as long as the queues' contents are: a fresh cluster or folder has another.
     fn identity(&self) -> &str;
 
+    /// The memory that one queue takes in a process that reads it.
+    fn bytes_per_reader(&self) -> usize;
+
     /// Does nothing if the queue exists.
     async fn create(&self, queue: &str) -> Result<()>;
 

@@ -1,10 +1,11 @@
 //! Apply's decisions: which changes count, what they come to, and where a load stands. No I/O.
 
+pub mod dependencies;
 mod ledger;
 pub mod net;
 mod sink;
 mod stage;
 
 pub use ledger::{Chunk, Ledger, Progress};
-pub use sink::{Build, Refusal, Settled, Sink};
+pub use sink::{Build, Durability, Recruit, Refusal, Settled, Sink};
 pub use stage::{Copying, Stage, TableEntry};

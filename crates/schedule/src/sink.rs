@@ -1,12 +1,12 @@
 //! The contract between apply and a kind of destination.
 
-use std::pin::Pin;
+use std::{pin::Pin, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{Change, Conflict, Fault, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
 
-use crate::{Ledger, TableEntry};
+use crate::{Ledger, TableEntry, dependencies::Orders};
 
 /// A conflict that `force` or `ignore` settled.
 #[derive(Debug)]
@@ -34,6 +34,17 @@ impl From<Fault> for Box<Refusal> {
 /// Work that runs beside the stream. It may be dropped and started again.
 pub type Build = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
 
+/// Opens another sink for the same stream and epoch, which needs no claim of its own.
+pub type Recruit = Arc<dyn Fn() -> Pin<Box<dyn Future<Output = Result<Box<dyn Sink>>> + Send>> + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Durability {
+    /// This commit and all earlier ones survive a crash of the destination.
+    Now,
+    /// A crash may undo it, and then undoes its ledger and all later commits too.
+    Later,
+}
+
 /// `write`, `clear` and `copy` join one open transaction, which only `commit` makes visible.
 ///
 /// After an error the caller rolls back or drops the sink. Dropping it at any point, also in the
@@ -48,7 +59,7 @@ pub trait Sink: Send {
     async fn write(&mut self, changes: &[Change<'_>], on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>>;
 
     /// Commits what is open together with the ledger, unless a newer epoch has claimed the stream.
-    async fn commit(&mut self, ledger: &Ledger) -> Result<()>;
+    async fn commit(&mut self, ledger: &Ledger, durability: Durability) -> Result<()>;
 
     async fn roll_back(&mut self) -> Result<()>;
 
@@ -75,4 +86,24 @@ pub trait Sink: Send {
 
     /// Removes the stream's own records. Copied data stays.
     async fn release(&mut self) -> Result<()>;
+
+    /// `None` if batches cannot be written side by side. The methods below are then never called.
+    fn recruit(&self) -> Option<Recruit> {
+        None
+    }
+
+    /// What the tables of these changes must stay in order with.
+    async fn orders(&mut self, _changes: &[Change<'_>]) -> Result<Orders> {
+        Ok(Orders::default())
+    }
+
+    /// Starts a transaction with `write`, but says no to any conflict or error, and to a lock that is not soon free.
+    async fn write_ahead(&mut self, _changes: &[Change<'_>]) -> bool {
+        false
+    }
+
+    /// Whether any session waits for the open transaction.
+    async fn is_in_the_way(&mut self) -> Result<bool> {
+        Ok(false)
+    }
 }

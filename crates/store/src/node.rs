@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use millrace_model::{Fault, Id, Result, Secrets};
+use millrace_model::{Budget, Fault, Id, Result, Secrets};
 use millrace_postgres::Explain;
 use sqlx::postgres::PgListener;
 use tokio::sync::watch;
@@ -33,6 +33,7 @@ pub struct Node {
     pub store: Store,
     pub scope: Scope,
     pub secrets: Arc<dyn Secrets>,
+    pub memory: Budget,
     pub(crate) name: String,
     plan: watch::Receiver<Arc<Plan>>,
 }
@@ -46,7 +47,7 @@ struct Presence {
 
 impl Node {
     /// Stays present for as long as any clone of it lives.
-    pub async fn join(store: Store, services: &[Service], scope: Scope, secrets: Arc<dyn Secrets>) -> Result<Self> {
+    pub async fn join(store: Store, services: &[Service], scope: Scope, secrets: Arc<dyn Secrets>, memory: Budget) -> Result<Self> {
         let name = format!("millrace_instance_{}", Id::random());
         let (sender, plan) = watch::channel(Arc::new(store.plan().await?));
         let services = services.iter().map(|service| service.name()).collect();
@@ -58,7 +59,7 @@ impl Node {
                 () = presence.plan.closed() => {}
             }
         });
-        Ok(Self { store, scope, secrets, name, plan })
+        Ok(Self { store, scope, secrets, memory, name, plan })
     }
 
     pub fn plan(&self) -> Arc<Plan> {

@@ -45,6 +45,9 @@ pub struct Piece {
     /// Where to go on reading once this transaction is done with. Set on its last piece.
     pub resume: Cursor,
     pub has_signal: bool,
+    pub change_count: usize,
+    /// In its changes' old and new rows.
+    pub value_count: usize,
     items: Bytes,
     shapes: Arc<Shapes>,
 }
@@ -70,6 +73,23 @@ impl Piece {
 
     pub fn size(&self) -> usize {
         self.items.len()
+    }
+
+    /// Counts its items. `None` if they are malformed.
+    fn check_items(&mut self) -> Option<()> {
+        let mut items = &self.items[..];
+        while !items.is_empty() {
+            let Item::Change(Change { shape, old, new, .. }) = take_item(&mut items, &self.shapes)? else {
+                self.has_signal = true;
+                continue;
+            };
+            self.change_count += 1;
+            for row in [old, new].into_iter().flatten() {
+                row.has_columns(shape.columns.len()).then_some(())?;
+                self.value_count += shape.columns.len();
+            }
+        }
+        Some(())
     }
 }
 
@@ -217,15 +237,19 @@ impl Decoder {
             let header =
                 Header { position: take_position(input)?, sequence: take(input)?, committed_at: take(input)? as i64 };
             let items = take_bytes(input)?;
-            pieces.push(Piece {
+            let mut piece = Piece {
                 header,
                 first: span.part == 0,
                 last: !span.more,
                 resume: Cursor::default(),
-                has_signal: check_items(items, &shapes)?,
+                has_signal: false,
+ change_count: 0,
+ value_count: 0,
                 items: payload.slice_ref(items),
                 shapes: shapes.clone(),
-            });
+            };
+            piece.check_items()?;
+            pieces.push(piece);
         }
         let is_part = span.part > 0 || span.more;
         (!is_part || pieces.len() == 1).then_some((span, pieces))
@@ -242,19 +266,4 @@ impl Decoder {
         self.known.insert(encoded.to_vec(), shape.clone());
         Some(shape)
     }
-}
-
-/// Whether the items hold a signal, or `None` if they are malformed.
-fn check_items<'a>(mut items: &'a [u8], shapes: &'a Shapes) -> Option<bool> {
-    let mut has_signal = false;
-    while !items.is_empty() {
-        match take_item(&mut items, shapes)? {
-            Item::Signal(_) => has_signal = true,
-            Item::Change(Change { shape, old, new, .. }) => {
-                let mut rows = [old, new].into_iter().flatten();
-                rows.all(|row| row.has_columns(shape.columns.len())).then_some(())?;
-            }
-        }
-    }
-    Some(has_signal)
 }

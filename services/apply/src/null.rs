@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{Change, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
-use millrace_schedule::{Build, Ledger, Progress, Refusal, Settled, Sink, TableEntry};
+use millrace_schedule::{Build, Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry};
 use millrace_store::{Lease, Save};
 
 pub struct Null(Lease);
@@ -25,7 +25,7 @@ impl Sink for Null {
         Ok(Vec::new())
     }
 
-    async fn commit(&mut self, ledger: &Ledger) -> Result<()> {
+    async fn commit(&mut self, ledger: &Ledger, _: Durability) -> Result<()> {
         let tables: Vec<&TableEntry> = ledger.tables().collect();
         self.0.save(Save::default().checkpoint(&(ledger.progress(), tables))).await
     }

@@ -34,7 +34,7 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
     ledger.disregard_orders(last_order);
     // Its signal may lie behind the very fault that leaving a table out is meant to mend.
     ledger.keep_tables(|table| stream.selection.selects(table));
-    let mut delivery = Delivery::new(&node.store, &*queues, &stream, sink, ledger, &reporter).await?;
+    let mut delivery = Delivery::new(&node, &*queues, &stream, sink, ledger, &reporter).await?;
     if stream.orders.paused {
         return reporter.flush().await;
     }

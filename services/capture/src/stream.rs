@@ -34,9 +34,12 @@ const PING_AFTER: Duration = Duration::from_secs(10);
 const SILENT_AFTER: Duration = Duration::from_secs(90);
 /// With this many frames unsent, reading waits, and so does the source.
 const MOST_UNSENT: usize = 4;
+/// Those frames, the ones being made and sent, and what has been read.
+const SOURCE_BYTES: usize = 8 << 20;
 
 pub async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, start: Start) -> Result<()> {
     let Start { log, mut checkpoint, incarnation, from } = start;
+    let _memory = capture.node.memory.take(SOURCE_BYTES);
     let mut framer = Framer::new(capture.lease.epoch, checkpoint.durable);
     if let Some(new_slot) = checkpoint.new_slot.take() {
         framer.begin(Header { position: Position::new(incarnation, from), ..Header::default() });

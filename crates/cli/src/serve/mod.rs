@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 use millrace_control::Control;
-use millrace_model::Secrets;
+use millrace_model::{Budget, Secrets};
 use millrace_queue::Queues;
 use millrace_store::{Node, Scope, Service, Store};
 use tokio::{
@@ -54,7 +54,7 @@ pub async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
             let (changes, _) = stored.map_err(|error| file.blame(error.into()))?;
             changes.iter().for_each(|change| tracing::info!("defined: {change}"));
         }
-        run_services(&services, store, queues, Scope { sources, destinations }, secrets, front).await
+        run_services(&services, store, queues, Scope { sources, destinations }, secrets, runtime.memory_limit, front).await
     })
     .await
 }
@@ -86,13 +86,14 @@ pub async fn run_services(
     queues: Option<Arc<dyn Queues>>,
     scope: Scope,
     secrets: Arc<dyn Secrets>,
+    memory: Budget,
     front: Option<Front>,
 ) -> Outcome {
     let mut tasks = JoinSet::new();
     if let Some(queues) = queues {
         let names = data_services(services);
         let node = Patience::Endless
-            .retry(async || Node::join(store.clone(), &names, scope.clone(), secrets.clone()).await)
+            .retry(async || Node::join(store.clone(), &names, scope.clone(), secrets.clone(), memory.clone()).await)
             .await?;
         for service in names {
             let (node, queues) = (node.clone(), queues.clone());

@@ -6,7 +6,7 @@ mod validate;
 
 use std::{collections::BTreeMap, time::Duration};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 pub use file::{LARGEST_FILE, explain};
 pub use merge::{Action, Difference};
@@ -40,6 +40,8 @@ pub struct Source {
 #[serde(deny_unknown_fields)]
 pub struct Destination {
     pub url: Url,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub agents: Agents,
     /// Its new streams start paused.
     #[serde(default, skip_serializing_if = "is_default")]
     pub paused: bool,
@@ -69,6 +71,32 @@ pub enum OnConflict {
     Stop,
     Force,
     Ignore,
+}
+
+/// How many connections may write one stream side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Agents(u8);
+
+impl Agents {
+    const MOST: u8 = 64;
+
+    pub fn get(self) -> usize {
+        self.0.into()
+    }
+}
+
+impl Default for Agents {
+    fn default() -> Self {
+        Self(4)
+    }
+}
+
+impl<'de> Deserialize<'de> for Agents {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let number = u8::deserialize(deserializer).ok().filter(|number| (1..=Self::MOST).contains(number));
+        let wrong = || D::Error::custom(format!("write agents as a whole number from 1 to {}, without quotes", Self::MOST));
+        number.map(Self).ok_or_else(wrong)
+    }
 }
 
 /// How a stream comes by the rows that were there before it.
@@ -101,7 +129,8 @@ impl Source {
 
 impl Destination {
     pub fn new(url: Url) -> Self {
-        Self { url, paused: false, on_conflict: OnConflict::default(), resend_window: ResendWindow::default() }
+        let (agents, on_conflict, resend_window) = Default::default();
+        Self { url, agents, paused: false, on_conflict, resend_window }
     }
 }
 

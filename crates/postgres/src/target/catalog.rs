@@ -3,7 +3,7 @@
 use millrace_model::{TableName, blueprint};
 use serde::Deserialize;
 
-use super::Target;
+use super::{Target, plans::VERSION};
 use crate::{
     error::DbError,
     sql::{as_json, from_json, literal},
@@ -14,12 +14,18 @@ const FIRST_LOCAL_TYPE: u32 = 10_000;
 
 #[derive(Deserialize)]
 pub(super) struct TargetTable {
+    pub id: u32,
+    pub version: i64,
     pub partitioned: bool,
     pub columns: Vec<TargetColumn>,
     /// Plain B-tree indexes, best key first.
     pub indexes: Vec<Index>,
-    /// Triggers, rules or foreign keys act on it in this session.
-    pub watched: bool,
+    /// Of all kinds, and with exclusion constraints.
+    pub unique_count: usize,
+    /// Foreign keys or deferrable constraints act on it in this session.
+    pub tied: bool,
+    /// Triggers or rules do.
+    pub triggered: bool,
     /// A foreign key may change its rows in this session, ahead of the source's own change.
     pub cascaded: bool,
 }
@@ -49,6 +55,7 @@ pub(super) struct Index {
 impl Target {
     pub(super) async fn describe(&self, table: &TableName) -> Result<Option<TargetTable>, DbError> {
         let query = include_str!("catalog.sql")
+            .replace(":version", &VERSION.replace(":tables", "ARRAY[c.oid]"))
             .replace(":replica", &self.replica.to_string())
             .replace(":table", &literal(&table.sql()));
         Ok(from_json(&self.text_rows(&as_json(&query)).await?.concat().concat())?.pop())

@@ -6,7 +6,7 @@ WITH RECURSIVE family (oid) AS (
 ), firing (modes) AS (
     SELECT CASE WHEN :replica THEN '{A,R}' ELSE '{A,O}' END::"char"[]
 )
-SELECT c.relkind = 'p' AS partitioned,
+SELECT c.oid::int8 AS id, (:version) AS version, c.relkind = 'p' AS partitioned,
     (SELECT coalesce(json_agg(json_build_object(
         'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod),
         'type_id', a.atttypid::int8, 'type_modifier', a.atttypmod,
@@ -34,8 +34,10 @@ SELECT c.relkind = 'p' AS partitioned,
      ) ORDER BY i.indisprimary DESC, i.indisunique DESC, i.indexrelid), '[]')
      FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid JOIN pg_am am ON am.oid = x.relam AND am.amname = 'btree'
      WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL) AS indexes,
-    EXISTS (SELECT FROM pg_trigger, family, firing WHERE tgrelid = family.oid AND tgenabled = ANY (modes))
-        OR EXISTS (SELECT FROM pg_rewrite, firing WHERE ev_class = c.oid AND ev_enabled = ANY (modes)) AS watched,
+    (SELECT count(*) FROM pg_index WHERE indrelid = c.oid AND (indisunique OR indisexclusion)) AS unique_count,
+    EXISTS (SELECT FROM pg_trigger, family, firing WHERE tgrelid = family.oid AND tgenabled = ANY (modes) AND tgisinternal AND tgconstraint <> 0) AS tied,
+    EXISTS (SELECT FROM pg_trigger, family, firing WHERE tgrelid = family.oid AND tgenabled = ANY (modes) AND NOT (tgisinternal AND tgconstraint <> 0))
+        OR EXISTS (SELECT FROM pg_rewrite, firing WHERE ev_class = c.oid AND ev_enabled = ANY (modes)) AS triggered,
     NOT :replica AND EXISTS (SELECT FROM pg_constraint WHERE conrelid = c.oid AND contype = 'f'
         AND (confdeltype NOT IN ('a', 'r') OR confupdtype NOT IN ('a', 'r'))) AS cascaded
 FROM pg_class c WHERE c.oid = to_regclass(:table) AND c.relkind IN ('r', 'p')

@@ -12,6 +12,8 @@ use crate::{
     sql::{column_list, list, literal},
 };
 
+pub(super) const PIECE_BYTES: usize = 128 << 10;
+
 impl Target {
     pub(super) async fn copy_in(
         &self,
@@ -20,7 +22,10 @@ impl Target {
     ) -> Result<u64, DbError> {
         let mut sink = std::pin::pin!(self.client.copy_in(statement).await?);
         for chunk in chunks {
-            sink.feed(chunk).await?;
+            // The driver copies each piece into a buffer that never shrinks.
+            for piece in chunk.chunks(PIECE_BYTES) {
+                sink.feed(chunk.slice_ref(piece)).await?;
+            }
         }
         Ok(sink.finish().await?)
     }

@@ -1,10 +1,11 @@
 //! The done-message table: a stream's ledger, kept in the destination.
 
+use futures_util::future::{OptionFuture, join4};
 use millrace_model::{Fault, Result};
-use millrace_schedule::Ledger;
-use tokio_postgres::{SimpleQueryMessage, Statement, types::Type};
+use millrace_schedule::{Durability, Ledger};
+use tokio_postgres::{SimpleQueryMessage, types::{ToSql, Type}};
 
-use super::Target;
+use super::{Target, transaction::Transaction, write::rejection};
 use crate::{
     Explain, create_schema,
     error::DbError,
@@ -25,14 +26,13 @@ const CREATE_TABLES: &str = "
             stream text NOT NULL, phase int NOT NULL, subject text NOT NULL, statement text NOT NULL);
     END IF; END $$";
 
-const MOVE: &str = "UPDATE millrace.done SET sequence = $4, position = $5, progress = $6
-                    WHERE stream = $1 AND epoch = $2 AND sequence = $3";
-
-#[derive(Default)]
-pub(super) struct DoneRow {
-    sequence: u64,
-    update: Option<Statement>,
-}
+/// It fails rather than move no row, so COMMIT can be sent right behind it.
+const MOVE: &str = "
+    WITH moved AS (UPDATE millrace.done SET sequence = $4, position = $5, progress = $6
+                   WHERE stream = $1 AND epoch = $2 AND sequence = $3 RETURNING 1)
+    SELECT 1::bigint OPERATOR(pg_catalog./) pg_catalog.count(*),
+        CASE WHEN $7 THEN pg_catalog.set_config('synchronous_commit', 'off', true) END FROM moved";
+const DIVISION_BY_ZERO: &str = "22012";
 
 fn superseded() -> Fault {
     Fault::passing("the done-message row has moved: another process has taken over this stream")
@@ -84,26 +84,43 @@ impl Target {
         let (Ok(progress), Ok(tables), FORMAT) = (serde_json::from_str(progress), tables, format.as_str()) else {
             return Err(unreadable());
         };
-        let ledger = Ledger::new(progress, tables);
-        let types = [Type::TEXT, Type::INT8, Type::INT8, Type::INT8, Type::TEXT, Type::TEXT];
-        let update = self.client.prepare_typed(MOVE, &types).await.doing(DOING)?;
-        self.done = DoneRow { sequence: ledger.progress().sequence, update: Some(update) };
         self.end_transaction().await?;
-        Ok(ledger)
+        Ok(Ledger::new(progress, tables))
     }
 
-    pub(super) async fn move_done_row(&mut self, ledger: &Ledger) -> Result<()> {
+    pub(super) async fn commit_with_done_row(&mut self, ledger: &Ledger, durability: Durability) -> Result<()> {
         const DOING: &str = "record progress at the destination";
-        self.begin().await?;
-        let progress = ledger.progress();
-        let update = self.done.update.as_ref().ok_or_else(superseded)?;
-        let [epoch, was, now] = [self.epoch, self.done.sequence, progress.sequence].map(|number| number as i64);
-        let (position, json) = (progress.done.at.to_string(), serde_json::json!(progress).to_string());
-        let moved =
-            self.client.execute(update, &[&self.stream.id.as_str(), &epoch, &was, &now, &position, &json]).await;
-        if moved.doing(DOING)? != 1 {
-            return Err(superseded());
-        }
+        let statement = match &self.move_done_row {
+            Some(statement) => statement.clone(),
+            None => {
+                let types = [Type::TEXT, Type::INT8, Type::INT8, Type::INT8, Type::TEXT, Type::TEXT, Type::BOOL];
+                self.move_done_row.insert(self.client.prepare_typed(MOVE, &types).await.doing(DOING)?).clone()
+            }
+        };
+        let (opening, progress) = (self.opening(), ledger.progress());
+        let [epoch, was, now] = [self.epoch, ledger.saved_sequence(), progress.sequence].map(|number| number as i64);
+        let json = serde_json::to_string(progress).expect("progress has only string keys");
+        let (position, later) = (progress.done.at.to_string(), durability == Durability::Later);
+        let parameters: [&(dyn ToSql + Sync); _] = [&self.stream.id.as_str(), &epoch, &was, &now, &position, &json, &later];
+        let saves = self.table_saves(ledger);
+        self.transaction = Transaction::None;
+        let (opened, moved, saved, committed) = join4(
+            self.steer(&opening),
+            self.client.execute(&statement, &parameters),
+            OptionFuture::from((!saves.is_empty()).then(|| self.text_rows(&saves))),
+            self.send_commit(),
+        )
+        .await;
+        opened?;
+        match moved.map_err(DbError::from) {
+            Err(error) if error.is(DIVISION_BY_ZERO) => return Err(superseded()),
+            moved => moved.doing(DOING)?,
+        };
+        saved.transpose().doing(DOING)?;
+        committed
+    }
+
+    fn table_saves(&self, ledger: &Ledger) -> String {
         let stream = literal(self.stream.id.as_str());
         let saves = ledger.unsaved().map(|(id, entry)| match entry {
             None => format!("DELETE FROM millrace.done_tables WHERE stream = {stream} AND table_id = {id};"),
@@ -114,19 +131,17 @@ impl Target {
                 literal(&serde_json::json!(entry).to_string())
             ),
         });
-        let saves: String = saves.collect();
-        if !saves.is_empty() {
-            self.text_rows(&saves).await.doing(DOING)?;
-        }
-        self.end_transaction().await?;
-        self.done.sequence = progress.sequence;
-        Ok(())
+        saves.collect()
     }
 
-    /// Every earlier result must have been checked: COMMIT after an error rolls back and says nothing.
     async fn end_transaction(&mut self) -> Result<()> {
-        self.in_transaction = false;
-        self.client.batch_execute("COMMIT").await.map_err(|error| super::write::rejection(&error.into(), "commit"))
+        self.transaction = Transaction::None;
+        self.send_commit().await
+    }
+
+    /// Every earlier result must be checked: COMMIT after an error rolls back and says nothing.
+    async fn send_commit(&self) -> Result<()> {
+        self.client.batch_execute("COMMIT").await.map_err(|error| rejection(&error.into(), "commit"))
     }
 
     pub(super) async fn delete_done_row(&mut self) -> Result<()> {

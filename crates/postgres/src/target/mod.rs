@@ -13,15 +13,20 @@ mod done;
 mod exact;
 mod fast;
 mod plan;
+mod plans;
 mod steps;
+mod transaction;
 mod write;
+
+use std::{sync::Arc, time::{Duration, Instant}};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use foldhash::HashMap;
+use futures_util::future::join3;
 use millrace_model::{Change, Id, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
-use millrace_schedule::{Build, Ledger, Refusal, Settled, Sink, TableEntry};
-use tokio_postgres::Client;
+use millrace_schedule::{Build, Durability, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, dependencies::Orders};
+use tokio_postgres::{Client, Statement};
 
 use crate::{
     Explain, Server,
@@ -51,13 +56,19 @@ pub struct Target {
     client: Client,
     /// Foreign keys and ordinary triggers are switched off for this session.
     replica: bool,
-    in_transaction: bool,
-    done: done::DoneRow,
-    plans: HashMap<u32, write::Planned>,
+    round_trip: Duration,
+    transaction: transaction::Transaction,
+    /// Earlier batches have yet to commit.
+    ahead: bool,
+    move_done_row: Option<Statement>,
+    version: Statement,
+    plans: HashMap<u32, plans::Planned>,
 }
 
 /// Without scans, a plan made while a table was small still uses its key.
-const SESSION: &str = "SET enable_seqscan = off; SET enable_memoize = off; SET plan_cache_mode = force_generic_plan";
+const SESSION: &str = "SET enable_seqscan = off; SET enable_memoize = off; SET plan_cache_mode = force_generic_plan;
+    SET default_transaction_read_only = on;
+    SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
 
 /// The functions behind checks, indexes and generated columns often count on finding each other
 /// without a schema. Millrace's own statements qualify every name.
@@ -71,14 +82,27 @@ const WIDEN_SEARCH_PATH: &str = "
 impl Target {
     pub async fn connect(server: Server, stream: TargetStream, epoch: u64) -> Result<Self> {
         let client = server.pipeline(&session_name(&stream.work(), epoch)).await?;
-        client.batch_execute(SESSION).await.doing("set up a session at the destination")?;
-        let replica = match client.batch_execute("SET session_replication_role = replica").await.map_err(DbError::from)
-        {
+        const DOING: &str = "set up a session at the destination";
+        let (session, replica, version) = join3(
+            client.batch_execute(SESSION),
+            client.batch_execute("SET session_replication_role = replica"),
+            plans::prepare_version(&client),
+        )
+        .await;
+        session.doing(DOING)?;
+        let replica = match replica.map_err(DbError::from) {
             Err(error) if error.is(INSUFFICIENT_PRIVILEGE) => false,
-            result => result.map(|()| true).doing("set up a session at the destination")?,
+            result => result.map(|()| true).doing(DOING)?,
         };
-        let (done, plans) = Default::default();
-        let mut target = Self { server, stream, epoch, client, replica, in_transaction: false, done, plans };
+        // The lesser of two, in case one met a busy moment.
+        let mut round_trip = Duration::MAX;
+        for _ in 0..2 {
+            let asked = Instant::now();
+            client.batch_execute("").await.doing(DOING)?;
+            round_trip = round_trip.min(asked.elapsed());
+        }
+        let (version, (transaction, ahead, move_done_row, plans)) = (version.doing(DOING)?, Default::default());
+        let mut target = Self { server, stream, epoch, client, replica, round_trip, transaction, ahead, move_done_row, version, plans };
         target.schema_changed().await?;
         Ok(target)
     }
@@ -86,16 +110,6 @@ impl Target {
     async fn schema_changed(&mut self) -> Result<()> {
         self.plans.clear();
         self.client.batch_execute(WIDEN_SEARCH_PATH).await.doing("set up a session at the destination")
-    }
-
-    async fn begin(&mut self) -> Result<()> {
-        if !self.in_transaction {
-            // Rows that a deferrable constraint let pass at the source must pass here too.
-            let sql = if self.replica { "BEGIN" } else { "BEGIN; SET CONSTRAINTS ALL DEFERRED" };
-            self.client.batch_execute(sql).await.doing("begin a transaction at the destination")?;
-            self.in_transaction = true;
-        }
-        Ok(())
     }
 
     /// For schema work, each piece of which is a transaction of its own.
@@ -118,12 +132,12 @@ impl Sink for Target {
         self.write_changes(changes, on_conflict).await
     }
 
-    async fn commit(&mut self, ledger: &Ledger) -> Result<()> {
-        self.move_done_row(ledger).await
+    async fn commit(&mut self, ledger: &Ledger, durability: Durability) -> Result<()> {
+        self.commit_with_done_row(ledger, durability).await
     }
 
     async fn roll_back(&mut self) -> Result<()> {
-        self.in_transaction = false;
+        self.transaction = transaction::Transaction::None;
         self.client.batch_execute("ROLLBACK").await.doing("roll back at the destination")
     }
 
@@ -156,5 +170,34 @@ impl Sink for Target {
 
     async fn release(&mut self) -> Result<()> {
         self.delete_done_row().await
+    }
+
+    fn recruit(&self) -> Option<Recruit> {
+        let (server, stream, epoch) = (self.server.clone(), self.stream.clone(), self.epoch);
+        Some(Arc::new(move || {
+            let connecting = Self::connect(server.clone(), stream.clone(), epoch);
+            Box::pin(async { Ok(Box::new(connecting.await?) as Box<dyn Sink>) })
+        }))
+    }
+
+    async fn orders(&mut self, changes: &[Change<'_>]) -> Result<Orders> {
+        let tables = plans::tables_of(changes, |_| true);
+        if tables.iter().map(|table| table.count).sum::<usize>() < changes.len() {
+            // A table changes its shape among them.
+            return Ok(Orders::default());
+        }
+        self.plan(&tables).await.map_err(|refusal| refusal.fault)?;
+        Ok(tables.iter().map(|table| (table.shape.table, self.plans[&table.shape.table].plan.order.clone())).collect())
+    }
+
+    async fn write_ahead(&mut self, changes: &[Change<'_>]) -> bool {
+        self.ahead = true;
+        let written = self.write_changes(changes, OnConflict::Stop).await;
+        self.ahead = false;
+        written.is_ok() && self.steer("SET LOCAL lock_timeout = 0").await.is_ok()
+    }
+
+    async fn is_in_the_way(&mut self) -> Result<bool> {
+        self.blocks_another().await
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use millrace_model::{Fault, Result, Shape, quote_identifier};
+use millrace_schedule::dependencies::Order;
 
 use super::catalog::{Index, TargetTable};
 use crate::sql::list;
@@ -35,6 +36,9 @@ pub(super) enum Finder {
 
 pub(super) struct Plan {
     pub shape: Arc<Shape>,
+    /// The table's object id at the destination, and its version when this was planned.
+    pub id: u32,
+    pub version: i64,
     pub name: String,
     /// The table without those that inherit from it.
     pub only: String,
@@ -43,8 +47,7 @@ pub(super) struct Plan {
     pub extra_columns: Vec<String>,
     pub finder: Finder,
     pub unique_keys: Vec<Key>,
-    /// The destination must see each change, in order.
-    pub watched: bool,
+    pub order: Order,
     pub cascaded: bool,
     partitioned: bool,
 }
@@ -79,18 +82,26 @@ impl Plan {
             .columns
             .iter()
             .filter(|own| !own.generated && shape.columns.iter().all(|source| source.name != own.name));
+        let finder = choose_finder(shape, &columns, &indexes, &unique_keys);
         Ok(Self {
             shape: shape.clone(),
+            id: table.id,
+            version: table.version,
+            order: choose_order(shape, &table, &finder, &unique_keys),
             name: name.sql(),
             only: if table.partitioned { name.sql() } else { format!("ONLY {}", name.sql()) },
             extra_columns: extra.map(|column| quote_identifier(&column.name)).collect(),
-            finder: choose_finder(shape, &columns, &indexes, &unique_keys),
+            finder,
             columns,
             unique_keys,
-            watched: table.watched,
             cascaded: table.cascaded,
             partitioned: table.partitioned,
         })
+    }
+
+    /// Whether the destination must see each change, in order.
+    pub fn is_watched(&self) -> bool {
+        matches!(self.order, Order::Tied | Order::Total)
     }
 
     pub fn written(&self) -> impl Iterator<Item = usize> {
@@ -200,5 +211,19 @@ fn choose_finder(shape: &Shape, columns: &[Column], indexes: &[(&Index, Key)], u
     Finder::Content {
         narrowed_by: written.map(|(_, key)| key.clone()).unwrap_or_default(),
         nearly_unique: written.is_some_and(|(index, _)| index.unique),
+    }
+}
+
+fn choose_order(shape: &Shape, table: &TargetTable, finder: &Finder, unique_keys: &[Key]) -> Order {
+    let columns = |key: &Key| key.iter().map(|(column, _)| *column).collect::<Vec<_>>();
+    match finder {
+        _ if table.triggered => Order::Total,
+        _ if table.tied => Order::Tied,
+        Finder::Unenforced(_) | Finder::Content { .. } => Order::ByTable,
+        Finder::Unique(key) => {
+            let logged = unique_keys.iter().filter(|other| shape.full_identity && *other != key);
+            let unique: Vec<_> = logged.map(columns).collect();
+            Order::ByKey { key: columns(key), unique_unseen: table.unique_count > 1 + unique.len(), unique }
+        }
     }
 }

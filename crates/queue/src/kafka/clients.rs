@@ -16,6 +16,9 @@ pub type Producer = FutureProducer<Context>;
 pub type Consumer = StreamConsumer<Context>;
 pub type Admin = AdminClient<Context>;
 
+/// What a consumer has queued, one more fetch, and its threads.
+pub const CONSUMER_BYTES: usize = 3 << 20;
+
 type Properties = &'static [(&'static str, &'static str)];
 
 /// Remembers the last complaint, which says more than the time-out that follows from it.
@@ -52,10 +55,10 @@ impl Clients {
             &[
                 // Needed to assign a partition. No group is joined and no offset committed.
                 ("group.id", "millrace"),
-                ("fetch.queue.backoff.ms", "10"),
+                ("fetch.queue.backoff.ms", "5"),
                 ("fetch.error.backoff.ms", "50"),
-                ("max.partition.fetch.bytes", "4194304"),
-                ("queued.max.messages.kbytes", "8192"),
+                ("max.partition.fetch.bytes", "1000000"),
+                ("queued.max.messages.kbytes", "1024"),
             ],
             &[
                 ("enable.auto.commit", "false"),

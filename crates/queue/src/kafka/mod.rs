@@ -137,6 +137,10 @@ impl Queues for Kafka {
         &self.identity
     }
 
+    fn bytes_per_reader(&self) -> usize {
+        clients::CONSUMER_BYTES
+    }
+
     async fn create(&self, queue: &str) -> Result<()> {
         let topic = self.topic(queue);
         if self.has_leader(&topic).await? {

@@ -53,12 +53,13 @@ pub struct Ledger {
     progress: Progress,
     tables: BTreeMap<u32, TableEntry>,
     unsaved: BTreeSet<u32>,
+    saved_sequence: u64,
 }
 
 impl Ledger {
     pub fn new(progress: Progress, tables: impl IntoIterator<Item = TableEntry>) -> Self {
         let tables = tables.into_iter().map(|entry| (entry.table.id, entry)).collect();
-        Self { progress, tables, unsaved: BTreeSet::new() }
+        Self { saved_sequence: progress.sequence, progress, tables, unsaved: BTreeSet::new() }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -80,6 +81,17 @@ impl Ledger {
 
     pub fn saved(&mut self) {
         self.unsaved.clear();
+        self.saved_sequence = self.progress.sequence;
+    }
+
+    /// The sequence that the destination has, unless another writer has moved it.
+    pub fn saved_sequence(&self) -> u64 {
+        self.saved_sequence
+    }
+
+    /// Its tables in ascending order, if all of them take every new change.
+    pub fn live_tables(&self) -> Option<Vec<u32>> {
+        (self.phase() == Phase::Live && self.progress.replay.is_none()).then(|| self.tables.keys().copied().collect())
     }
 
     pub fn phase(&self) -> Phase {

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use millrace_model::{Result, TableName};
+use millrace_model::{Reservation, Result, TableName};
 use millrace_queue::{Message, Messages};
 use millrace_schedule::{Chunk, Copying, Ledger, Stage};
 use millrace_wire::{LoadEntry, LoadReader, LoadStart};
@@ -11,12 +11,14 @@ use super::Delivery;
 
 /// Entries for each commit: each has up to a megabyte of rows, and may lock another table.
 const ENTRIES_PER_COMMIT: usize = 24;
+const ENTRY_BYTES: usize = 1 << 20;
 
 pub struct Intake {
     messages: Box<dyn Messages>,
     reader: LoadReader,
     /// Its end is still to come.
     in_attempt: bool,
+    _memory: Reservation,
 }
 
 impl Intake {
@@ -47,7 +49,8 @@ impl Delivery<'_> {
             }
             self.commit().await?;
             let messages = self.queues.read(&queue, self.load_offset).await?;
-            self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt: false });
+            let _memory = self.memory.take(self.queues.bytes_per_reader());
+self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, _memory });
         }
         Ok(())
     }
@@ -55,6 +58,7 @@ impl Delivery<'_> {
     /// Takes `first` and the messages that are already behind it.
     pub(super) async fn take_load(&mut self, first: Message) -> Result<()> {
         let (mut next, mut gathered, mut taken) = (Some(first), Gathered::default(), 0);
+        let mut memory = self.memory.take(ENTRY_BYTES);
         while let (Some(message), Some(intake)) = (next.take(), &mut self.intake) {
             // A damaged entry shows as a hole in its table's rows.
             let entry =
@@ -65,7 +69,8 @@ impl Delivery<'_> {
             }
             self.load_offset = message.offset + 1;
             taken += 1;
-            if let Some(intake) = self.intake.as_mut().filter(|_| taken < ENTRIES_PER_COMMIT) {
+            let has_room = taken < ENTRIES_PER_COMMIT && memory.try_grow_to((taken + 1) * ENTRY_BYTES);
+if let Some(intake) = self.intake.as_mut().filter(|_| has_room) {
                 next = intake.next().now_or_never().transpose()?;
             }
         }

@@ -1,38 +1,67 @@
 //! One stream's loop: transactions, load entries and finished index builds, one at a time.
 //!
 //! Each step ends in one commit of rows and ledger, and the loop never waits with a transaction
-//! open, except briefly for the next part of a large one. Creating a slot waits for every open
+//! open, except briefly for the next part of a large one. Batches that agents have begun are always
+//! next in line. Creating a slot waits for every open
 //! transaction on its server, and the destination may share that server.
 
+mod batch;
+mod crew;
+mod feed;
 mod intake;
 mod transactions;
 
-use std::time::Duration;
+use std::{ops::{Deref, DerefMut}, time::Duration};
 
 use futures_util::future::OptionFuture;
-use millrace_model::{Fault, Result};
+use millrace_model::{Budget, Fault, Result, report::Phase};
 use millrace_queue::{Follower, Message, Queues};
-use millrace_schedule::{Ledger, Sink};
-use millrace_store::{Store, StreamPlan};
+use millrace_schedule::{Durability, Ledger};
+use millrace_store::{Node, Store, StreamPlan};
 use millrace_telemetry::{Counter, Metric};
-use millrace_wire::Event;
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 
 use crate::reporter::Reporter;
+use crew::{Agent, Crew};
+use feed::{Feed, Next};
 use intake::Intake;
 
 /// With nothing to do for this long, the fault that ended the last worker counts as gone.
 const QUIET: Duration = Duration::from_secs(1);
+/// How soon commits are made durable, and how long agents without work keep their connections.
+const TIDY_AFTER: Duration = Duration::from_secs(3);
+/// A frame that is being read, and a connection's buffers.
+const STREAM_BYTES: usize = 2 << 20;
+
+/// The agent whose turn it is. There is none while the turn passes from one to the next.
+struct Lead(Option<Agent>);
+
+impl Deref for Lead {
+    type Target = Agent;
+
+    fn deref(&self) -> &Agent {
+        self.0.as_ref().expect("an agent has the turn")
+    }
+}
+
+impl DerefMut for Lead {
+    fn deref_mut(&mut self) -> &mut Agent {
+        self.0.as_mut().expect("an agent has the turn")
+    }
+}
 
 pub struct Delivery<'a> {
     store: &'a Store,
+    memory: &'a Budget,
     queues: &'a dyn Queues,
     stream: &'a StreamPlan,
     reporter: &'a Reporter,
-    sink: Box<dyn Sink>,
+    sink: Lead,
     ledger: Ledger,
-    /// `None` when reading has to start again from the ledger's cursor.
-    follower: Option<Follower>,
+    /// Reading has to start again from the ledger's cursor.
+    rewind: bool,
+    /// The last commit is not known to be durable.
+    unsynced: bool,
     /// A large transaction was rolled back because its parts stopped coming.
     stalled: bool,
     intake: Option<Intake>,
@@ -47,46 +76,53 @@ pub struct Delivery<'a> {
 struct Counters {
     transactions: Counter,
     changes: Counter,
+    ahead: Counter,
+    given_up: Counter,
     rows: Counter,
     conflicts: Counter,
 }
 
 enum Input {
-    Stream(Event),
+    Stream(Next),
     Load(Message),
     Built(u32),
     Quiet,
+    Tidy,
 }
 
 impl<'a> Delivery<'a> {
     /// Carries out new load orders, and reports where the stream stands.
     pub async fn new(
-        store: &'a Store,
+        node: &'a Node,
         queues: &'a dyn Queues,
         stream: &'a StreamPlan,
-        sink: Box<dyn Sink>,
+        sink: Agent,
         ledger: Ledger,
         reporter: &'a Reporter,
     ) -> Result<Self> {
         let counter = |metric: Metric| metric.counter(&stream.name());
         let load_offset = *reporter.load_offset().borrow();
         let mut delivery = Self {
-            store,
+            store: &node.store,
+            memory: &node.memory,
             queues,
             stream,
             reporter,
-            sink,
+            sink: Lead(Some(sink)),
             needed: watch::Sender::new(ledger.needed_from()),
             ledger,
-            follower: None,
+            rewind: false,
+ unsynced: false,
             stalled: false,
             intake: None,
             load_offset,
             builds: JoinSet::new(),
-            open_conflict: store.open_conflict(&stream.id).await?,
+            open_conflict: node.store.open_conflict(&stream.id).await?,
             counters: Counters {
                 transactions: counter(Metric::AppliedTransactions),
                 changes: counter(Metric::AppliedChanges),
+                ahead: counter(Metric::BatchesAhead),
+ given_up: counter(Metric::BatchesGivenUp),
                 rows: counter(Metric::LoadedRows),
                 conflicts: counter(Metric::Conflicts),
             },
@@ -104,37 +140,58 @@ impl<'a> Delivery<'a> {
     pub async fn run(&mut self) -> Result<()> {
         let queue = self.stream.stream_queue(&self.store.installation);
         self.queues.create(&queue).await?;
-        let mut first = true;
+        let _own = self.memory.take(STREAM_BYTES + self.queues.bytes_per_reader());
+        let (mut quiet_at, mut tidy_at) = (Some(Instant::now() + QUIET), None);
+        let mut feed = self.open_feed(&queue).await?;
         loop {
-            self.advance_load().await?;
-            let follower = match &mut self.follower {
-                Some(follower) => follower,
-                none => none.insert(Follower::open(self.queues, &queue, self.ledger.cursor()).await?),
-            };
+            self.advance_load(&mut feed.crew).await?;
+            if self.rewind {
+                feed = self.open_feed(&queue).await?;
+            }
+            if self.unsynced || feed.crew.has_idle_agents() {
+                tidy_at.get_or_insert_with(|| Instant::now() + TIDY_AFTER);
+            }
             let input = tokio::select! {
-                event = follower.next() => Input::Stream(event?),
+                next = feed.next() => Input::Stream(next?),
                 Some(message) = OptionFuture::from(self.intake.as_mut().map(Intake::next)) => Input::Load(message?),
                 Some(built) = self.builds.join_next() => Input::Built(built.map_err(Fault::passing)??),
-                Some(()) = OptionFuture::from(first.then(|| tokio::time::sleep(QUIET))) => Input::Quiet,
+                Some(()) = OptionFuture::from(quiet_at.map(tokio::time::sleep_until)) => Input::Quiet,
+                Some(()) = OptionFuture::from(tidy_at.map(tokio::time::sleep_until)) => Input::Tidy,
             };
             match input {
-                Input::Stream(_) if std::mem::take(&mut self.stalled) => self.follower = None,
-                Input::Stream(event) => self.take_event(event).await?,
+                Input::Stream(_) if self.stalled => self.rewind = true,
+                Input::Stream(next) => self.take(next, &mut feed).await?,
                 Input::Load(message) => self.take_load(message).await?,
                 Input::Built(table) => {
                     self.ledger.built(table);
                     self.commit().await?;
                 }
                 Input::Quiet => {}
+                Input::Tidy => {
+                    tidy_at = None;
+                    feed.crew.dismiss_unneeded();
+                    self.commit().await?;
+                }
             }
-            if std::mem::take(&mut first) {
+            if quiet_at.take().is_some() {
                 self.reporter.recovered();
             }
         }
     }
 
+    async fn open_feed(&mut self, queue: &str) -> Result<Feed<'a>> {
+        (self.rewind, self.stalled) = (false, false);
+        let (follower, agents) = (Follower::open(self.queues, queue, self.ledger.cursor()).await?, self.stream.settings.agents.get());
+        let crew = Crew::new(self.stream.name(), agents, self.sink.recruit());
+        Ok(Feed::new(follower, &self.stream.orders, self.memory, agents, crew))
+    }
+
     /// Starts whatever the load is ready for.
-    async fn advance_load(&mut self) -> Result<()> {
+    async fn advance_load(&mut self, crew: &mut Crew) -> Result<()> {
+        if self.ledger.phase() == Phase::Loading {
+            // They would not see what the load creates.
+            crew.dismiss();
+        }
         if self.ledger.ready_to_finish() {
             self.sink.finish().await?;
             self.ledger.finished();
@@ -149,17 +206,23 @@ impl<'a> Delivery<'a> {
 
     /// Commits the sink's open transaction together with the ledger.
     async fn commit(&mut self) -> Result<()> {
+        self.commit_with(Durability::Now).await
+    }
+
+    /// The queue keeps what a crash of the destination could undo.
+    async fn commit_with(&mut self, durability: Durability) -> Result<()> {
         self.ledger.obey(&self.stream.orders.loads);
-        if self.ledger.settle() {
-            (self.follower, self.stalled) = (None, false);
-        }
-        self.sink.commit(&self.ledger).await?;
+        self.rewind |= self.ledger.settle();
+        self.sink.commit(&self.ledger, durability).await?;
+        self.unsynced = durability == Durability::Later;
         if let Some(sequence) = self.open_conflict.take_if(|sequence| self.ledger.has_passed(*sequence)) {
             self.store.record_mended(&self.stream.id, sequence).await?;
         }
         self.reporter.committed(&self.ledger, self.load_offset);
         self.ledger.saved();
-        self.needed.send_replace(self.ledger.needed_from());
+        if !self.unsynced {
+            self.needed.send_replace(self.ledger.needed_from());
+        }
         Ok(())
     }
 }

@@ -1,16 +1,20 @@
 //! Delivering the stream queue: whole transactions in batches, large ones part by part.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use millrace_model::{
-    Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
+    Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict, report::Phase,
 };
-use millrace_schedule::{Refusal, Settled};
+use millrace_schedule::{Durability, Refusal, Settled};
 use millrace_wire::{Event, Item, Piece};
 
-use super::Delivery;
+use super::{
+    Delivery,
+    batch::{Batch, is_plain},
+    crew::Ahead,
+    feed::{Feed, Next},
+};
 
-const BATCH_BYTES: usize = 4 << 20;
 /// How long a transaction stays open at the destination for its next part.
 const PART_WAIT: Duration = Duration::from_secs(10);
 
@@ -39,23 +43,18 @@ fn record(piece: &Piece, change: u64, resolution: Resolution, conflict: Option<C
 }
 
 impl Delivery<'_> {
-    pub(super) async fn take_event(&mut self, event: Event) -> Result<()> {
-        match event {
-            Event::Piece(piece) => {
-                let header = piece.header;
-                let is_checked = header.sequence > 0 && self.ledger.is_new(header.position);
-                if let Some(expected) =
-                    self.ledger.next_sequence().filter(|next| is_checked && *next != header.sequence)
-                {
-                    let why = format!(
-                        "there is a gap in its numbers: transaction {} came where {expected} was due",
-                        header.sequence
-                    );
-                    self.ledger.lose(header.position, why);
+    pub(super) async fn take(&mut self, next: Next, feed: &mut Feed<'_>) -> Result<()> {
+        match next {
+            Next::Batch(batch, Some(ahead)) => self.deliver_begun(batch, ahead, feed).await,
+            Next::Batch(batch, None) => {
+                self.check_number(batch.first());
+                if !batch.first().last {
+                    return self.deliver_parts(batch, feed).await;
                 }
-                if piece.last { self.deliver_whole(piece).await } else { self.deliver_parts(piece).await }
+                let live = self.ledger.live_tables();
+                feed.meanwhile(&batch, live.as_deref(), self.deliver_whole(&batch.pieces)).await?
             }
-            Event::Gap { after, resume } => {
+            Next::Event(Event::Gap { after, resume }) => {
                 let sequence = self.ledger.progress().sequence;
                 let why = format!(
                     "there is a gap after transaction {sequence}: its queue lacks what lay between {after} and {}",
@@ -64,35 +63,60 @@ impl Delivery<'_> {
                 self.ledger.gap(resume, why);
                 self.commit().await
             }
-            Event::Abandon | Event::Progress(_) => Ok(()),
+            Next::Event(_) => Ok(()),
         }
     }
 
-    /// `first` and the pieces behind it that are already here and `belong`. Never waits for more.
-    fn gather(&mut self, first: Piece, belongs: impl Fn(&Piece, &Piece) -> bool) -> Result<Vec<Piece>> {
-        let mut bytes = first.size();
-        let mut pieces = vec![first];
-        while let (Some(follower), Some(previous), true) = (&mut self.follower, pieces.last(), bytes < BATCH_BYTES) {
-            let wanted = |event: &Event| matches!(event, Event::Piece(next) if belongs(previous, next));
-            let Some(Event::Piece(next)) = follower.next_if(wanted)? else { break };
-            bytes += next.size();
-            pieces.push(next);
+    fn check_number(&mut self, piece: &Piece) {
+        let header = piece.header;
+        let is_checked = header.sequence > 0 && self.ledger.is_new(header.position);
+        if let Some(expected) = self.ledger.next_sequence().filter(|next| is_checked && *next != header.sequence) {
+            let why = format!("there is a gap in its numbers: transaction {} came where {expected} was due", header.sequence);
+            self.ledger.lose(header.position, why);
         }
-        Ok(pieces)
     }
 
-    async fn deliver_whole(&mut self, first: Piece) -> Result<()> {
-        let orders = &self.stream.orders;
-        let is_plain = |piece: &Piece| {
-            let sequence = piece.header.sequence;
-            piece.last && !piece.has_signal && orders.force != Some(sequence) && !orders.skip.contains(&sequence)
+    /// Gives the turn to the agent that has begun this batch.
+    async fn deliver_begun(&mut self, batch: Arc<Batch>, ahead: Ahead, feed: &mut Feed<'_>) -> Result<()> {
+        let live = self.ledger.live_tables().expect("only plain transactions have come since the batch was begun");
+        feed.crew.take_back(self.sink.0.take().expect("an agent has the turn"));
+        let (agent, held) = feed.meanwhile(&batch, Some(&live), ahead.take_turn()).await??;
+        self.sink.0 = Some(agent);
+        self.counters.ahead.add(1);
+        let deliver = async {
+            if let Some(held) = held {
+                let (mut rest, mut is_held) = (batch.changes(&live), held.iter());
+                rest.retain(|_| is_held.next() == Some(&true));
+                // Out of order, neither a conflict nor its blame can be trusted.
+                if self.sink.write(&rest, OnConflict::Stop).await.is_ok() {
+                    match self.complete(&batch.pieces, held.len() as u64).await {
+                        Err(fault) if fault.severity == Severity::Blocked => {}
+                        outcome => return outcome,
+                    }
+                }
+                self.start_over().await?;
+            }
+            self.counters.given_up.add(1);
+            self.deliver_whole(&batch.pieces).await
         };
-        let pieces = self.gather(first, |previous, next| {
-            is_plain(previous) && is_plain(next) && next.header.sequence == previous.header.sequence + 1
-        })?;
+        feed.meanwhile(&batch, Some(&live), deliver).await?
+    }
+
+    async fn start_over(&mut self) -> Result<()> {
+        self.sink.roll_back().await?;
+        let saved = self.ledger.saved_sequence();
+        self.ledger = self.sink.claim().await?;
+        // Going on from here would step over what a crash of the destination has undone.
+        if self.ledger.saved_sequence() != saved {
+            return Err(Fault::passing("the destination has gone back to an earlier transaction"));
+        }
+        Ok(())
+    }
+
+    async fn deliver_whole(&mut self, pieces: &[Piece]) -> Result<()> {
         // A refused batch is cut up until the transaction to blame stands alone, with all before it delivered.
-        let mut batches = vec![&pieces[..]];
-        while let Some(batch) = batches.pop().filter(|_| self.follower.is_some()) {
+        let mut batches = vec![pieces];
+        while let Some(batch) = batches.pop().filter(|_| !self.rewind) {
             let delivered = async {
                 let changes = self.write(batch, 0).await?;
                 Ok::<(), Box<Refused>>(self.complete(batch, changes).await?)
@@ -101,8 +125,7 @@ impl Delivery<'_> {
             if batch.len() == 1 || refused.fault.severity != Severity::Blocked {
                 return Err(self.stop(&batch[0], *refused).await);
             }
-            self.sink.roll_back().await?;
-            self.ledger = self.sink.claim().await?;
+            self.start_over().await?;
             let cut = refused.blamed.map_or(batch.len() / 2, |(piece, _)| piece);
             batches.extend(
                 [&batch[cut + 1..], &batch[cut..=cut], &batch[..cut]].into_iter().filter(|part| !part.is_empty()),
@@ -111,29 +134,27 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    async fn deliver_parts(&mut self, mut part: Piece) -> Result<()> {
+    async fn deliver_parts(&mut self, mut parts: Arc<Batch>, feed: &mut Feed<'_>) -> Result<()> {
         let (mut changes, mut signals) = (0, Vec::new());
         loop {
-            let mut parts = self.gather(part, |previous, next| !previous.last && !next.first)?;
-            match self.write(&parts, changes).await {
+            match feed.meanwhile(&parts, None, self.write(&parts.pieces, changes)).await? {
                 Ok(written) => changes += written,
-                Err(refused) => return Err(self.stop(&parts[0], *refused).await),
+                Err(refused) => return Err(self.stop(parts.first(), *refused).await),
             }
-            if parts.last().is_some_and(|part| part.last) {
-                parts.splice(..0, signals);
-                return match self.complete(&parts, changes).await {
+            signals.extend(parts.pieces.iter().filter(|part| part.has_signal || part.last).cloned());
+            if parts.last().last {
+                return match self.complete(&signals, changes).await {
                     Ok(()) => Ok(()),
-                    Err(fault) => Err(self.stop(&parts[0], *Box::from(fault)).await),
+                    Err(fault) => Err(self.stop(parts.first(), *Box::from(fault)).await),
                 };
             }
             self.reporter.wrote_parts();
-            signals.extend(parts.into_iter().filter(|part| part.has_signal));
-            let Some(follower) = &mut self.follower else { return self.sink.roll_back().await };
-            part = match tokio::time::timeout(PART_WAIT, follower.next()).await {
-                Ok(Ok(Event::Piece(next))) => next,
+            drop(parts);
+            parts = match tokio::time::timeout(PART_WAIT, feed.next()).await {
+                Ok(Ok(Next::Batch(next, _))) => next,
                 Ok(Err(fault)) => return Err(fault),
                 // The reader says Abandon before anything that is not the next part.
-                Ok(Ok(_)) => return self.sink.roll_back().await,
+                Ok(Ok(Next::Event(_))) => return self.sink.roll_back().await,
                 Err(_) => {
                     self.stalled = true;
                     return self.sink.roll_back().await;
@@ -148,7 +169,8 @@ impl Delivery<'_> {
         if orders.skip.contains(&sequence) {
             return Ok(0);
         }
-        let (mut changes, mut starts): (Vec<Change<'_>>, Vec<usize>) = Default::default();
+        let mut changes: Vec<Change<'_>> = Vec::with_capacity(pieces.iter().map(|piece| piece.change_count).sum());
+        let mut starts = Vec::with_capacity(pieces.len());
         for piece in pieces {
             starts.push(changes.len());
             changes
@@ -202,7 +224,9 @@ impl Delivery<'_> {
                 self.ledger.signal(signal);
             }
         }
-        self.commit().await?;
+        // Markers and loads are promises to others, and the store forgets orders that have been carried out.
+        let is_routine = is_plain(last, &self.stream.orders) && self.ledger.phase() == Phase::Live && self.open_conflict.is_none();
+        self.commit_with(if is_routine { Durability::Later } else { Durability::Now }).await?;
         self.counters.transactions.add(self.ledger.progress().sequence.saturating_sub(before));
         self.counters.changes.add(changes);
         Ok(())

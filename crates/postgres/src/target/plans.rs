@@ -1,0 +1,84 @@
+//! The plans and statements that a session keeps, for as long as its tables' indexes, triggers and rules stay as they were.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use millrace_model::{Change, Result, Shape};
+use millrace_schedule::Refusal;
+use tokio_postgres::Statement;
+
+use super::{Target, exact, fast, plan::Plan};
+use crate::{Explain, error::DbError};
+
+/// Tables with many large columns have many combinations of unchanged ones.
+const MOST_STATEMENTS: usize = 200;
+
+/// Changes whenever one of the `:tables` gains, loses or alters an index, a rule or a trigger, as foreign keys are.
+/// That of several tables is the sum of their own.
+pub(super) const VERSION: &str = "
+    SELECT coalesce(pg_catalog.sum(xmin::pg_catalog.text::pg_catalog.int8), 0)::pg_catalog.int8 FROM (
+        SELECT xmin FROM pg_catalog.pg_index WHERE indrelid OPERATOR(pg_catalog.=) ANY (:tables)
+        UNION ALL SELECT xmin FROM pg_catalog.pg_trigger WHERE tgrelid OPERATOR(pg_catalog.=) ANY (:tables)
+        UNION ALL SELECT xmin FROM pg_catalog.pg_rewrite WHERE ev_class OPERATOR(pg_catalog.=) ANY (:tables)) AS entries";
+
+/// A table's plan, with the statements prepared for it so far.
+pub(super) struct Planned {
+    pub plan: Plan,
+    pub fast: HashMap<fast::Kind, fast::Prepared>,
+    pub exact: HashMap<exact::Kind, Arc<[exact::Prepared]>>,
+}
+
+/// One table among some changes, all of one shape.
+pub(super) struct Met<'a> {
+    pub shape: &'a Arc<Shape>,
+    first_change: usize,
+    pub count: usize,
+}
+
+/// The tables of the changes from the first on, for as long as `goes_on` and each keeps its shape.
+pub(super) fn tables_of<'a>(changes: &[Change<'a>], goes_on: impl Fn(&Change<'a>) -> bool) -> Vec<Met<'a>> {
+    let (mut numbers, mut tables) = (HashMap::default(), Vec::new());
+    for (index, change) in changes.iter().enumerate().take_while(|(_, change)| goes_on(change)) {
+        let number = *numbers.entry(change.shape.table).or_insert(tables.len());
+        if number == tables.len() {
+            tables.push(Met { shape: change.shape, first_change: index, count: 0 });
+        }
+        if tables[number].shape != change.shape {
+            break;
+        }
+        tables[number].count += 1;
+    }
+    tables
+}
+
+impl Target {
+    /// Makes sure that each has a plan for its shape, in one round trip.
+    pub(super) async fn plan(&mut self, tables: &[Met<'_>]) -> Result<(), Box<Refusal>> {
+        let lacks_plan = |table: &&Met<'_>| {
+            self.plans.get(&table.shape.table).is_none_or(|planned| {
+                planned.plan.shape != *table.shape || planned.fast.len() + planned.exact.len() >= MOST_STATEMENTS
+            })
+        };
+        let lacking: Vec<&Met<'_>> = tables.iter().filter(lacks_plan).collect();
+        let found = join_all(lacking.iter().map(|table| self.describe(&table.shape.name))).await;
+        for (Met { shape, first_change, .. }, found) in lacking.into_iter().zip(found) {
+            let plan = found.doing(&format!("describe {} at the destination", shape.name)).and_then(|found| Plan::new(shape, found));
+            let plan = plan.map_err(|fault| Refusal { fault, change: Some(*first_change), conflict: None })?;
+            self.plans.insert(shape.table, Planned { plan, fast: HashMap::default(), exact: HashMap::default() });
+        }
+        Ok(())
+    }
+
+    /// Whether the tables are still as planned. Sends its query when first polled.
+    pub(super) async fn plans_hold(&self, tables: &[Met<'_>]) -> Result<bool, DbError> {
+        let plans = || tables.iter().map(|table| &self.plans[&table.shape.table].plan);
+        let ids: Vec<u32> = plans().map(|plan| plan.id).collect();
+        let version: i64 = self.client.query_one(&self.version, &[&ids]).await?.get(0);
+        Ok(version == plans().map(|plan| plan.version).sum::<i64>())
+    }
+}
+
+pub(super) async fn prepare_version(client: &tokio_postgres::Client) -> Result<Statement, DbError> {
+    Ok(client.prepare(&VERSION.replace(":tables", "$1::pg_catalog.oid[]")).await?)
+}

@@ -1,0 +1,72 @@
+//! The session's transaction. What opens it is sent along with the first statements, not awaited first.
+//!
+//! That is safe because the session is read-only outside of it: if BEGIN should fail, the statements
+//! behind it fail too, rather than commit one by one.
+
+use millrace_model::Result;
+
+use super::Target;
+use crate::Explain;
+
+/// Long enough for a lock that the destination takes in passing, such as to extend a table.
+const PATIENCE_AHEAD: &str = "SET LOCAL lock_timeout = '500ms'";
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Transaction {
+    #[default]
+    None,
+    Open,
+    /// With the savepoint of the last fast write, which is released with the next.
+    Saved,
+}
+
+/// The SQL before a fast write, and the SQL that takes it back.
+pub(super) struct Attempt {
+    pub open: String,
+    pub undo: String,
+}
+
+impl Target {
+    /// Empty if the transaction is open.
+    pub(super) fn opening(&mut self) -> String {
+        if self.transaction != Transaction::None {
+            return String::new();
+        }
+        self.transaction = Transaction::Open;
+        // Rows that a deferrable constraint let pass at the source must pass here too.
+        let parts = [Some("BEGIN READ WRITE"), (!self.replica).then_some("SET CONSTRAINTS ALL DEFERRED"), self.ahead.then_some(PATIENCE_AHEAD)];
+        crate::sql::list(parts.into_iter().flatten(), "; ")
+    }
+
+    pub(super) fn attempt(&mut self) -> Attempt {
+        if self.transaction == Transaction::None {
+            let open = self.opening();
+            return Attempt { undo: format!("ROLLBACK; {open}"), open };
+        }
+        let release = if self.transaction == Transaction::Saved { "RELEASE fast; " } else { "" };
+        self.transaction = Transaction::Saved;
+        Attempt { open: format!("{release}SAVEPOINT fast"), undo: "ROLLBACK TO fast".into() }
+    }
+
+    /// Sends it when first polled.
+    pub(super) async fn steer(&self, sql: &str) -> Result<()> {
+        if !sql.is_empty() {
+            self.client.batch_execute(sql).await.doing("keep a transaction at the destination")?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn begin(&mut self) -> Result<()> {
+        let opening = self.opening();
+        self.steer(&opening).await
+    }
+
+    /// Whether a session waits for one of this one's locks.
+    pub(super) async fn blocks_another(&self) -> Result<bool> {
+        const WAITING: &str = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        if self.transaction == Transaction::None {
+            return Ok(false);
+        }
+        Ok(!self.text_rows(WAITING).await.doing("look for blocked sessions at the destination")?.is_empty())
+    }
+}

@@ -1,0 +1,63 @@
+//! What is written in one go: whole transactions, or parts of a large one.
+
+use millrace_model::{Change, Reservation, report::Orders};
+use millrace_schedule::dependencies::Footprint;
+use millrace_wire::Piece;
+use tokio::sync::OnceCell;
+
+pub struct Batch {
+    pub pieces: Vec<Piece>,
+    /// The memory that it takes while it is written.
+    pub weight: usize,
+    reservation: Reservation,
+    /// Worked out by the first later batch that needs it.
+    pub footprint: OnceCell<Footprint>,
+}
+
+/// Each byte is in a frame and in a statement; each change and each value is in several lists.
+pub fn weight(piece: &Piece) -> usize {
+    size_of::<Piece>() + 5 * piece.size() / 2 + 200 * piece.change_count + 28 * piece.value_count
+}
+
+/// Whether it is a whole transaction that needs no treatment of its own.
+pub fn is_plain(piece: &Piece, orders: &Orders) -> bool {
+    let sequence = piece.header.sequence;
+    piece.first && piece.last && !piece.has_signal && orders.force != Some(sequence) && !orders.skip.contains(&sequence)
+}
+
+/// Whether the two can be committed together as plain transactions.
+pub fn follows(previous: &Piece, next: &Piece, orders: &Orders) -> bool {
+    is_plain(previous, orders) && is_plain(next, orders) && next.header.sequence == previous.header.sequence + 1
+}
+
+impl Batch {
+    pub fn new(first: Piece, reservation: Reservation) -> Self {
+        Self { weight: weight(&first), pieces: vec![first], reservation, footprint: OnceCell::new() }
+    }
+
+    pub fn first(&self) -> &Piece {
+        &self.pieces[0]
+    }
+
+    pub fn last(&self) -> &Piece {
+        &self.pieces[self.pieces.len() - 1]
+    }
+
+    /// Whether `next` belongs here, and memory for it has been found.
+    pub fn make_room(&mut self, next: &Piece, orders: &Orders, heaviest: usize) -> bool {
+        let (belongs, weight) = (!self.last().last && !next.first || follows(self.last(), next, orders), self.weight + weight(next));
+        belongs && weight <= heaviest && self.reservation.try_grow_to(weight)
+    }
+
+    pub fn push(&mut self, next: Piece) {
+        self.weight += weight(&next);
+        self.pieces.push(next);
+    }
+
+    /// Those to `tables`, which are ascending.
+    pub fn changes(&self, tables: &[u32]) -> Vec<Change<'_>> {
+        let mut changes = Vec::with_capacity(self.pieces.iter().map(|piece| piece.change_count).sum());
+        changes.extend(self.pieces.iter().flat_map(Piece::changes).filter(|change| tables.binary_search(&change.shape.table).is_ok()));
+        changes
+    }
+}

@@ -1,0 +1,103 @@
+//! Reads the stream queue into batches, and under a backlog sets agents to work on the next ones.
+//!
+//! A batch is whatever has come by the time that it is needed: nothing ever waits for more. Only one
+//! that grows large before then is started early, so a stream that keeps up uses one connection.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use millrace_model::{Budget, Result, report::Orders};
+use millrace_queue::Follower;
+use millrace_wire::Event;
+
+use super::{
+    batch::{Batch, follows, weight},
+    crew::{Ahead, Crew},
+};
+
+/// Larger batches are no faster, and keep their rows locked for longer.
+const HEAVIEST: usize = 24 << 20;
+const LIGHTEST: usize = 1 << 20;
+
+pub enum Next {
+    Batch(Arc<Batch>, Option<Ahead>),
+    /// Any but a piece.
+    Event(Event),
+}
+
+pub struct Feed<'a> {
+    follower: Follower,
+    orders: &'a Orders,
+    memory: &'a Budget,
+    heaviest: usize,
+    pub crew: Crew,
+    started: VecDeque<(Arc<Batch>, Ahead)>,
+    gathering: Option<Batch>,
+}
+
+impl<'a> Feed<'a> {
+    pub fn new(follower: Follower, orders: &'a Orders, memory: &'a Budget, agents: usize, crew: Crew) -> Self {
+        // One batch for each agent, one being gathered, and as much again as one for the stream itself.
+        let heaviest = (memory.bytes() / (agents + 2)).clamp(LIGHTEST, HEAVIEST);
+        Self { follower, orders, memory, heaviest, crew, started: VecDeque::new(), gathering: None }
+    }
+
+    /// Cancelling it loses nothing.
+    pub async fn next(&mut self) -> Result<Next> {
+        if let Some((batch, ahead)) = self.started.pop_front() {
+            return Ok(Next::Batch(batch, Some(ahead)));
+        }
+        if self.gathering.is_none() {
+            self.follower.ready().await?;
+        }
+        self.gather()?;
+        match self.gathering.take() {
+            Some(batch) => Ok(Next::Batch(batch.into(), None)),
+            None => self.follower.next().await.map(Next::Event),
+        }
+    }
+
+    /// Reads on while `work` is done on `head`. Later batches may be started on `live` tables.
+    pub async fn meanwhile<T>(&mut self, head: &Arc<Batch>, live: Option<&[u32]>, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            Err(fault) = self.read_ahead(head, live) => Err(fault),
+        }
+    }
+
+    /// Returns when there is no more to do for now.
+    async fn read_ahead(&mut self, head: &Arc<Batch>, live: Option<&[u32]>) -> Result<()> {
+        loop {
+            self.follower.ready().await?;
+            if !self.gather()? {
+                continue;
+            }
+            let previous = self.started.back().map_or(head, |(batch, _)| batch);
+            let worth_it = |batch: &Batch| batch.weight >= self.heaviest / 2 && follows(previous.last(), batch.first(), self.orders);
+            let Some(live) = live.filter(|_| self.gathering.as_ref().is_some_and(worth_it)) else { return Ok(()) };
+            let agent = self.crew.agent().await;
+            let batch = Arc::new(self.gathering.take().expect("it has been found worth starting"));
+            let earlier = self.started.iter().map(|(batch, _)| batch).chain([head]).cloned().collect();
+            self.started.push_back((batch.clone(), Ahead::start(agent, batch, earlier, live.to_vec())));
+        }
+    }
+
+    /// Adds the pieces that are here. Returns whether something is left that does not go with them.
+    fn gather(&mut self) -> Result<bool> {
+        while let Some(event) = self.follower.peek()? {
+            let Event::Piece(piece) = event else { return Ok(true) };
+            if self.gathering.as_mut().is_some_and(|batch| !batch.make_room(piece, self.orders, self.heaviest)) {
+                return Ok(true);
+            }
+            match (self.follower.pop(), &mut self.gathering) {
+                (Some(Event::Piece(piece)), Some(batch)) => batch.push(piece),
+                (Some(Event::Piece(piece)), none) => {
+                    let reservation = self.memory.take(weight(&piece).max(LIGHTEST));
+                    *none = Some(Batch::new(piece, reservation));
+                }
+                _ => unreachable!("a piece has been seen"),
+            }
+        }
+        Ok(false)
+    }
+}
