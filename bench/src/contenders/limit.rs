@@ -8,7 +8,7 @@ use futures_util::SinkExt;
 use millrace_model::{Change, Lsn, Op, Row, Secrets, Shape, Url};
 use millrace_postgres::{
     Endpoint, Server,
-    replication::{Logged, Replication},
+    replication::{Backlog, Logged},
 };
 use millrace_rig::Database;
 use millrace_schedule::net::{self, Values};
@@ -50,26 +50,16 @@ impl<'a> Limit<'a> {
         Self { stage, source: source.server.existing(&source.name), target, slot, commits: Vec::new() }
     }
 
-    /// Reads the slot up to the round's last write, and leaves it where it was.
+    /// Reads the log in the cheapest way, with one call of the SQL function, and leaves the slot where it was.
     async fn decode(&self, mut take: impl FnMut(Logged<'_>)) {
         let endpoint = Endpoint::new(&Url::try_from(self.source.url()).unwrap(), &NoSecrets).unwrap();
-        let replication = Replication::connect(&Server::reach(&endpoint).await.unwrap(), "limit").await.unwrap();
-        let (mut log, mut ended) = (replication.stream(&self.slot, Lsn(0)).await.unwrap(), false);
-        while !ended {
+        let backlog = Backlog::new(Server::reach(&endpoint).await.unwrap(), "limit".into(), self.slot.clone());
+        let mut log = backlog.peek_all(Lsn(u64::MAX)).await.unwrap();
+        while !log.has_ended() {
             log.read().await.unwrap();
-            let draining = log.drain(|logged| {
-                ended |= matches!(&logged, Logged::Change(change) if change.shape.name.name == "last_write");
-                take(logged);
-            });
-            draining.unwrap();
-            if log.reply_wanted() {
-                log.confirm(Lsn(0), false).await.unwrap();
-            }
+            log.drain(&mut take).unwrap();
         }
-    }
-
-    fn until_slot_is_free(&self) {
-        self.source.until(&format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'", self.slot));
+        log.close().await;
     }
 }
 
@@ -126,7 +116,6 @@ async fn write(client: &Client, commits: &[Vec<Statement>]) {
 
 impl Contender for Limit<'_> {
     fn hold(&mut self) {
-        self.until_slot_is_free();
         self.source.sql(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", self.slot));
         self.commits.clear();
     }
@@ -147,7 +136,6 @@ impl Contender for Limit<'_> {
         }));
         commits.push(statements(logs));
         self.commits = commits;
-        self.until_slot_is_free();
     }
 
     fn drain(&mut self, _: u32) -> f64 {

@@ -20,6 +20,9 @@ pub(crate) const PIN_SETTINGS: &str = "
         ('default_transaction_isolation', 'read committed')) AS pinned (name, value)
     WHERE pg_catalog.current_setting(name, true) IS NOT NULL";
 
+/// Its signature, no flags and no extension.
+pub(crate) const BINARY_COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+
 /// Held while objects in the schema `millrace` come and go, which several installations may share.
 pub(crate) const LOCK_SCHEMA: &str = "SELECT pg_catalog.pg_advisory_xact_lock(7883951835302617957)";
 

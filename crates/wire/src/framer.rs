@@ -44,6 +44,11 @@ impl Framer {
         Self::with_frame_bytes(epoch, after, Self::FRAME_BYTES)
     }
 
+    /// For a writer that passes on another's frames. These grow a little, and should stay in one piece.
+    pub fn relaying(epoch: u64, after: Position) -> Self {
+        Self::with_frame_bytes(epoch, after, Self::FRAME_BYTES * 5 / 4)
+    }
+
     pub(crate) fn with_frame_bytes(epoch: u64, after: Position, frame_bytes: usize) -> Self {
         Self {
             epoch,

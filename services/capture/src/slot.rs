@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use millrace_model::{Fault, Lsn, Position, Result, Severity};
 use millrace_postgres::{
-    replication::{LogStream, Replication, System},
+    replication::{Backlog, Replication, System, is_backlog},
     source::Source,
 };
 use millrace_store::Save;
@@ -16,7 +16,9 @@ use millrace_store::Save;
 use crate::state::{Capture, Checkpoint, NewSlot, Routed};
 
 pub struct Start {
-    pub log: LogStream,
+    pub replication: Replication,
+    /// If the source's log has run far ahead.
+    pub backlog: Option<Backlog>,
     pub checkpoint: Checkpoint,
     pub incarnation: u32,
     /// Where the slot begins, if it is new.
@@ -77,8 +79,8 @@ pub async fn open(capture: &Capture, source: &mut Source) -> Result<Start> {
             source.objects()
         );
     }
-    let log = replication.stream(source.objects(), from).await?;
-    Ok(Start { log, checkpoint, incarnation, from })
+    let backlog = is_backlog(log_end.0.saturating_sub(from.0)).then(|| source.backlog());
+    Ok(Start { replication, backlog, checkpoint, incarnation, from })
 }
 
 /// Why the log cannot be read on from the checkpoint, if so.

@@ -8,13 +8,13 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use millrace_model::{Fault, Lsn, Position, Result, Signal};
-use millrace_postgres::replication::{LogStream, Logged};
+use millrace_postgres::replication::{Backlog, LogStream, Logged, Replication};
 use millrace_queue::Queues;
 use millrace_store::Save;
 use millrace_telemetry::{Counter, Metric};
 use millrace_wire::{Framer, Header};
 use tokio::{
-    sync::watch,
+    sync::{Notify, watch},
     time::{Instant, MissedTickBehavior},
 };
 
@@ -38,7 +38,7 @@ const MOST_UNSENT: usize = 4;
 const SOURCE_BYTES: usize = 8 << 20;
 
 pub async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, start: Start) -> Result<()> {
-    let Start { log, mut checkpoint, incarnation, from } = start;
+    let Start { replication, backlog, mut checkpoint, incarnation, from } = start;
     let _memory = capture.node.memory.take(SOURCE_BYTES);
     let mut framer = Framer::new(capture.lease.epoch, checkpoint.durable);
     if let Some(new_slot) = checkpoint.new_slot.take() {
@@ -54,16 +54,21 @@ pub async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, 
         capture.lease.save(Save::default().checkpoint(&checkpoint)).await?;
     }
     let (durable, saved) = (watch::Sender::new(checkpoint.durable), watch::Sender::new(checkpoint.durable.lsn));
+    let hurry = Notify::new();
     let pump = Pump {
-        log,
+        capture: &capture,
+        queues: &*queues,
+        queue: &queue,
         framer,
         incarnation,
         passed: from,
+        durable: &durable,
+        saved: saved.subscribe(),
         captured: Metric::CapturedTransactions.counter(&capture.plan.source),
     };
     tokio::select! {
-        fault = pump.run(&capture, &*queues, &queue, &durable, saved.subscribe()) => fault,
-        fault = keep_checkpoint(&capture, checkpoint, durable.subscribe(), &saved) => fault,
+        fault = pump.run(backlog, replication, &hurry) => fault,
+        fault = keep_checkpoint(&capture, checkpoint, durable.subscribe(), &saved, &hurry) => fault,
     }
 }
 
@@ -72,34 +77,51 @@ async fn keep_checkpoint(
     mut checkpoint: Checkpoint,
     mut durable: watch::Receiver<Position>,
     saved: &watch::Sender<Lsn>,
+    hurry: &Notify,
 ) -> Result<()> {
     loop {
         durable.changed().await.map_err(Fault::passing)?;
         checkpoint.durable = *durable.borrow_and_update();
         capture.lease.save(Save::default().checkpoint(&checkpoint).report(&capture.latest_report())).await?;
         saved.send_replace(checkpoint.durable.lsn);
-        tokio::time::sleep(CHECKPOINT_EVERY).await;
+        let _ = tokio::time::timeout(CHECKPOINT_EVERY, hurry.notified()).await;
     }
 }
 
-struct Pump {
-    log: LogStream,
+struct Pump<'a> {
+    capture: &'a Capture,
+    queues: &'a (dyn Queues + 'static),
+    queue: &'a str,
     framer: Framer,
     incarnation: u32,
     /// The source has sent every transaction up to here.
     passed: Lsn,
+    durable: &'a watch::Sender<Position>,
+    saved: watch::Receiver<Lsn>,
     captured: Counter,
 }
 
-impl Pump {
-    async fn run(
-        mut self,
-        capture: &Capture,
-        queues: &(dyn Queues + 'static),
-        queue: &str,
-        durable: &watch::Sender<Position>,
-        mut saved: watch::Receiver<Lsn>,
-    ) -> Result<()> {
+impl Pump<'_> {
+    /// Returns only with a fault. `hurry` has the checkpoint saved at once.
+    async fn run(mut self, mut backlog: Option<Backlog>, replication: Replication, hurry: &Notify) -> Result<()> {
+        while let Some(backlog) = &mut backlog
+            && let Some(mut log) = backlog.step(self.framer.position().lsn).await?
+        {
+            let after = self.framer.position().lsn;
+            self.queue_all(&mut log).await?;
+            let upto = self.framer.position().lsn;
+            backlog.took(&log, upto.0 - after.0);
+            log.close().await;
+            hurry.notify_one();
+            self.saved.wait_for(|saved| *saved >= upto).await.map_err(Fault::passing)?;
+        }
+        let mut log = replication.stream(&self.capture.objects(), self.framer.position().lsn).await?;
+        self.queue_all(&mut log).await
+    }
+
+    /// Returns once the log has ended and all of it is durable.
+    async fn queue_all(&mut self, log: &mut LogStream) -> Result<()> {
+        let Self { capture, queues, queue, .. } = *self;
         let mut sending: Option<BoxFuture<'_, Result<Position>>> = None;
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -107,7 +129,7 @@ impl Pump {
         loop {
             // One frame is in flight; the next gathers meanwhile, so frames grow with the load.
             let linger = Some(sent + LINGER)
-                .filter(|until| sending.is_none() && self.log.is_behind() && Instant::now() < *until);
+                .filter(|until| sending.is_none() && log.is_behind() && Instant::now() < *until);
             if sending.is_none() {
                 if self.framer.sealed_frames() == 0 && linger.is_none() {
                     self.framer.flush();
@@ -117,27 +139,30 @@ impl Pump {
                     async move { queues.append_all(queue, &sealed.messages).await.map(|_| sealed.durable) }.boxed()
                 });
             }
+            if sending.is_none() && log.has_ended() {
+                return Ok(());
+            }
             let has_room = self.framer.sealed_frames() < MOST_UNSENT;
             let confirm = tokio::select! {
                 Some(position) = OptionFuture::from(sending.as_mut()) => {
                     sending = None;
-                    let behind = self.log.behind().as_secs_f64();
+                    let behind = log.behind().as_secs_f64();
                     capture.note(|report| report.behind_seconds = behind);
-                    durable.send_replace(position?);
+                    self.durable.send_replace(position?);
                     false
                 }
-                read = self.log.read(), if has_room => {
+                read = log.read(), if has_room && !log.has_ended() => {
                     read?;
                     heard = Instant::now();
-                    self.take_in()?;
+                    self.take_in(log)?;
                     // A server that is shutting down asks until all that it sent is confirmed.
-                    if self.log.reply_wanted() {
+                    if log.reply_wanted() || log.has_ended() {
                         self.record_progress();
                     }
-                    self.log.reply_wanted()
+                    log.reply_wanted()
                 }
                 Some(()) = OptionFuture::from(linger.map(tokio::time::sleep_until)) => false,
-                _ = saved.changed() => true,
+                _ = self.saved.changed() => true,
                 _ = tick.tick() => {
                     if !has_room {
                         heard = Instant::now();
@@ -147,15 +172,15 @@ impl Pump {
                     if sent.elapsed() >= IDLE_PROGRESS_EVERY {
                         self.record_progress();
                     }
-                    if self.log.behind().is_zero() {
+                    if log.behind().is_zero() {
                         capture.report(|report| report.behind_seconds = 0.0).await?;
                     }
                     true
                 }
             };
             if confirm {
-                let lsn = *saved.borrow_and_update();
-                self.log.confirm(lsn, heard.elapsed() > PING_AFTER).await?;
+                let lsn = *self.saved.borrow_and_update();
+                log.confirm(lsn, heard.elapsed() > PING_AFTER).await?;
             }
         }
     }
@@ -166,9 +191,9 @@ impl Pump {
         }
     }
 
-    fn take_in(&mut self) -> Result<()> {
+    fn take_in(&mut self, log: &mut LogStream) -> Result<()> {
         let mut transactions = 0;
-        self.log.drain(|logged| match logged {
+        log.drain(|logged| match logged {
             Logged::Begin { position, committed_at } => {
                 self.framer.begin(Header {
                     position: Position::new(self.incarnation, position),

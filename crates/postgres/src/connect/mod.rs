@@ -13,7 +13,7 @@ use sqlx::{
 pub use endpoint::Endpoint;
 use endpoint::SslMode;
 use session::INVALID_PASSWORD;
-pub(crate) use session::{Session, TextRow};
+pub(crate) use session::{Copied, Session, TextRow};
 pub(crate) use socket::LOCAL_REPLICATION_BUFFER;
 use socket::{Purpose, SocketError};
 
@@ -106,6 +106,17 @@ impl Server {
     async fn in_time<T>(&self, connecting: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
         let late = |_| Failure::Socket(SocketError::Network(std::io::ErrorKind::TimedOut.into()));
         tokio::time::timeout(self.endpoint.connect_timeout, connecting).await.map_err(late)?
+    }
+
+    pub(crate) fn has_fixes_of_may_2025(&self) -> bool {
+        [140_018, 150_013, 160_009, 170_005].iter().all(|fixed| self.version / 10_000 != fixed / 10_000 || self.version >= *fixed)
+    }
+
+    /// A bare session for statements.
+    pub(crate) async fn session(&self, application: &str) -> Result<Session> {
+        let (mut session, _) = self.log_in(application, Purpose::Statements).await.map_err(|failure| explain(&self.endpoint, failure))?;
+        session.query(PIN_SETTINGS).await.doing("pin the session's settings")?;
+        Ok(session)
     }
 
     pub(crate) fn user(&self) -> &str {

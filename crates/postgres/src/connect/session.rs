@@ -1,7 +1,7 @@
 //! A bare client of PostgreSQL's protocol: login, simple queries and raw messages.
 //! It exists because no driver speaks the replication protocol.
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, BufMut, BytesMut};
 use fallible_iterator::FallibleIterator;
 use futures_util::FutureExt;
 use postgres_protocol::{
@@ -25,8 +25,15 @@ pub(crate) const INVALID_PASSWORD: &str = "28P01";
 const UNSUPPORTED: &str = "0A000";
 const COPY_BOTH: u8 = b'W';
 const COPY_DATA: u8 = b'd';
+const COPY_DONE: u8 = b'c';
 
 pub(crate) type TextRow = Vec<Option<String>>;
+
+pub(crate) enum Copied<'a> {
+    Data(&'a [u8]),
+    /// The command has succeeded.
+    End,
+}
 
 pub(crate) struct Session {
     stream: Box<dyn Stream>,
@@ -101,7 +108,7 @@ impl Session {
         }
     }
 
-    /// Runs a command and returns its rows. One that starts a stream returns when that begins.
+    /// Runs a command and returns its rows. One that starts a stream or a COPY returns when that begins.
     pub async fn query(&mut self, sql: &str) -> Result<Vec<TextRow>, DbError> {
         frontend::query(sql, &mut self.output)?;
         self.flush().await?;
@@ -114,6 +121,9 @@ impl Session {
             };
             if tag == COPY_BOTH {
                 self.input.advance(length);
+                return Ok(rows);
+            }
+            if [COPY_DATA, COPY_DONE].contains(&tag) {
                 return Ok(rows);
             }
             match self.message().await? {
@@ -150,20 +160,26 @@ impl Session {
         Ok(total)
     }
 
-    /// The next message of a stream, if it has been read whole.
-    pub fn buffered_copy_data(&mut self) -> Result<Option<Bytes>, DbError> {
+    /// Hands out the messages of a stream or a COPY that have been read whole. False if `take` refuses one.
+    pub fn drain(&mut self, mut take: impl FnMut(Copied<'_>) -> bool) -> Result<bool, DbError> {
         while let Some((tag, length)) = self.buffered()? {
             if tag == COPY_DATA {
-                self.input.advance(5);
-                return Ok(Some(self.input.split_to(length - 5).freeze()));
+                let taken = take(Copied::Data(&self.input[5..length]));
+                self.input.advance(length);
+                if taken { continue } else { return Ok(false) }
             }
             match Message::parse(&mut self.input)? {
                 Some(Message::ErrorResponse(body)) => return Err(server_error(&body)),
-                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_)) => {}
+                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_) | Message::CopyDone | Message::ReadyForQuery(_)) => {}
+                Some(Message::CommandComplete(_)) if take(Copied::End) => {}
                 _ => return Err(DbError::broken("the server ended the stream")),
             }
         }
-        Ok(None)
+        Ok(true)
+    }
+
+    pub fn has_message(&self) -> bool {
+        !matches!(self.buffered(), Ok(None))
     }
 
     pub async fn send_copy_data(&mut self, data: &[u8]) -> Result<(), DbError> {

@@ -1,11 +1,13 @@
 //! The replication protocol: slots, snapshots and the stream of committed changes.
 
+mod backlog;
 mod pgoutput;
 mod stream;
 
 use millrace_model::{Fault, Lsn, Result, quote_identifier};
 use serde::{Deserialize, Serialize};
 
+pub use backlog::{Backlog, is_backlog};
 pub use pgoutput::Logged;
 pub use stream::LogStream;
 

@@ -1,4 +1,4 @@
-//! The stream from a slot, read at the pace that costs the source least.
+//! The transactions of a slot, read at the pace that costs the source least.
 //!
 //! The server makes a system call for each message and wakes a waiting reader each time. While
 //! behind, it is several times faster to let messages pile up in the socket and read them in one go.
@@ -12,19 +12,43 @@ use tokio::time::Instant;
 use super::pgoutput::{Decoder, EPOCH_SHIFT, Logged};
 use crate::{
     Explain,
-    connect::{LOCAL_REPLICATION_BUFFER, Session},
+    connect::{Copied, LOCAL_REPLICATION_BUFFER, Session},
+    sql::BINARY_COPY_HEADER,
 };
 
-/// A transaction sent this long after its commit shows a backlog.
-const BEHIND: Duration = Duration::from_millis(20);
+/// A transaction sent this long after its commit shows a backlog, rather than a slow disk or a busy moment.
+const BEHIND: Duration = Duration::from_millis(150);
 const PAUSE: Duration = Duration::from_millis(25);
 /// After a read of this size, more is probably waiting at the sender.
 const FULL_READ: usize = LOCAL_REPLICATION_BUFFER / 2;
 
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+/// How the messages come.
+#[derive(Clone, Copy, PartialEq)]
+enum Carrier {
+    /// From a WAL sender, for as long as it runs.
+    Stream,
+    /// As the rows of a COPY that began at `now` by the source's clock.
+    Step { upto: Lsn, now: i64 },
+    /// That COPY is over.
+    Ended,
+}
+
 pub struct LogStream {
     session: Session,
-    decoder: Decoder,
     next_read: Option<Instant>,
+    state: State,
+}
+
+struct State {
+    carrier: Carrier,
+    decoder: Decoder,
+    tally: Tally,
     behind: Duration,
     in_transaction: bool,
     last_position: Lsn,
@@ -33,55 +57,110 @@ pub struct LogStream {
 
 impl LogStream {
     pub(super) fn new(session: Session, signal_table: &str, after: Lsn) -> Self {
-        Self {
-            session,
-            decoder: Decoder::new(signal_table),
-            next_read: None,
-            behind: Duration::ZERO,
-            in_transaction: false,
-            last_position: after,
-            reply_wanted: false,
-        }
+        let (decoder, (tally, behind, in_transaction, reply_wanted)) = (Decoder::new(signal_table), Default::default());
+        let state = State { carrier: Carrier::Stream, decoder, tally, behind, in_transaction, last_position: after, reply_wanted };
+        Self { session, next_read: None, state }
+    }
+
+    pub(super) fn step(session: Session, signal_table: &str, after: Lsn, upto: Lsn, now: i64) -> Self {
+        let mut log = Self::new(session, signal_table, after);
+        log.state.carrier = Carrier::Step { upto, now };
+        log
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        self.state.tally
     }
 
     /// How long ago, by the source's clock, the transaction last read was committed.
     pub fn behind(&self) -> Duration {
-        self.behind
+        self.state.behind
     }
 
     pub fn is_behind(&self) -> bool {
-        self.behind > BEHIND
+        self.state.behind > BEHIND && !self.has_ended()
+    }
+
+    /// Whether this is a step through a backlog, and all of it has been handed out.
+    pub fn has_ended(&self) -> bool {
+        self.state.carrier == Carrier::Ended
     }
 
     /// Whether the server has asked for [`LogStream::confirm`].
     pub fn reply_wanted(&self) -> bool {
-        self.reply_wanted
+        self.state.reply_wanted
     }
 
     /// Waits for more of the log. Cancelling it loses nothing.
     pub async fn read(&mut self) -> Result<()> {
+        if self.session.has_message() {
+            return Ok(());
+        }
         if let Some(next_read) = self.next_read {
             tokio::time::sleep_until(next_read).await;
         }
         let read = self.session.fill().await.doing("read the source's log")?;
-        self.next_read = (self.is_behind() && read < FULL_READ).then(|| Instant::now() + PAUSE);
+        let pause = self.state.carrier == Carrier::Stream && self.is_behind() && read < FULL_READ;
+        self.next_read = pause.then(|| Instant::now() + PAUSE);
         Ok(())
     }
 
     /// Hands out what has been read. Changes come only within transactions, and those in order.
     pub fn drain(&mut self, mut emit: impl FnMut(Logged<'_>)) -> Result<()> {
-        while let Some(message) = self.session.buffered_copy_data().doing("read the source's log")? {
-            self.take_in(&message, &mut emit).ok_or_else(|| {
-                Fault::blocked(
-                    format!("the source sent a message that cannot be read, after position {}", self.last_position),
-                    "Check that it is PostgreSQL 14 to 18 and that only Millrace writes to its signal table, then resume.",
-                )
-            })?;
+        if self.session.drain(|copied| self.state.take_in(copied, &mut emit).is_some()).doing("read the source's log")? {
+            return Ok(());
         }
-        Ok(())
+        Err(Fault::blocked(
+            format!("the source sent a message that cannot be read, after position {}", self.state.last_position),
+            "Check that it is PostgreSQL 14 to 18 and that only Millrace writes to its signal table, then resume.",
+        ))
     }
 
-    fn take_in(&mut self, mut message: &[u8], emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+    /// Lets the source discard its log up to `durable`, and shows it that the reader is alive.
+    pub async fn confirm(&mut self, durable: Lsn, ask_for_reply: bool) -> Result<()> {
+        if self.state.carrier != Carrier::Stream {
+            return Ok(());
+        }
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        let mut update = vec![b'r'];
+        // Naming what has been received keeps the server from asking again and again.
+        for lsn in [self.state.last_position.max(durable), durable, durable] {
+            update.put_u64(lsn.0);
+        }
+        update.put_i64(now - EPOCH_SHIFT);
+        update.put_u8(ask_for_reply.into());
+        self.state.reply_wanted = false;
+        self.session.send_copy_data(&update).await.doing("confirm a position to the source")
+    }
+
+    pub async fn close(self) {
+        self.session.close().await;
+    }
+}
+
+impl State {
+    fn take_in(&mut self, copied: Copied<'_>, emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+        match (self.carrier, copied) {
+            (Carrier::Stream, Copied::Data(message)) => self.take_streamed(message, emit),
+            (Carrier::Step { now, .. }, Copied::Data(row)) => {
+                let mut row = row.strip_prefix(BINARY_COPY_HEADER).unwrap_or(row);
+                // Its number of columns, which is -1 after the last row, and the length of the only one.
+                if row.try_get_i16().ok()? == -1 {
+                    return Some(());
+                }
+                (row.try_get_u32().ok()? as usize == row.len()).then_some(())?;
+                self.decode(row, now, emit)
+            }
+            (Carrier::Step { upto, .. }, Copied::End) if !self.in_transaction => {
+                self.carrier = Carrier::Ended;
+                emit(Logged::Passed(upto));
+                Some(())
+            }
+            _ => None,
+        }
+    }
+
+    fn take_streamed(&mut self, mut message: &[u8], emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
         let kind = message.try_get_u8().ok()?;
         let lsn = Lsn(message.try_get_u64().ok()?);
         if kind == b'k' {
@@ -93,9 +172,16 @@ impl LogStream {
             }
             return Some(());
         }
+        (kind == b'w').then_some(())?;
         let _log_end = message.try_get_u64().ok()?;
         let sent_at = message.try_get_i64().ok()?.saturating_add(EPOCH_SHIFT);
-        let mut in_order = kind == b'w';
+        self.decode(message, sent_at, emit)
+    }
+
+    fn decode(&mut self, message: &[u8], sent_at: i64, emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+        self.tally.messages += 1;
+        self.tally.bytes += message.len() as u64;
+        let mut in_order = true;
         self.decoder.decode(message, &mut |logged| {
             match logged {
                 Logged::Begin { position, committed_at } => {
@@ -111,19 +197,5 @@ impl LogStream {
             }
         })?;
         in_order.then_some(())
-    }
-
-    /// Lets the source discard its log up to `durable`, and shows it that the reader is alive.
-    pub async fn confirm(&mut self, durable: Lsn, ask_for_reply: bool) -> Result<()> {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        let mut update = vec![b'r'];
-        // Naming what has been received keeps the server from asking again and again.
-        for lsn in [self.last_position.max(durable), durable, durable] {
-            update.put_u64(lsn.0);
-        }
-        update.put_i64(now - EPOCH_SHIFT);
-        update.put_u8(ask_for_reply.into());
-        self.reply_wanted = false;
-        self.session.send_copy_data(&update).await.doing("confirm a position to the source")
     }
 }

@@ -18,7 +18,7 @@ pub use teardown::detach;
 
 use crate::{
     Explain, Server, create_schema,
-    replication::Replication,
+    replication::{Backlog, Replication},
     sql::{end_sessions_before, literal, rows, run, session_name},
 };
 
@@ -67,6 +67,10 @@ impl Source {
 
     pub async fn replication(&mut self) -> Result<Replication> {
         Replication::connect(&self.server, &session_name(&self.objects, self.epoch)).await
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        Backlog::new(self.server.clone(), session_name(&self.objects, self.epoch), self.objects.clone())
     }
 
     pub fn objects(&self) -> &str {

@@ -20,11 +20,6 @@ pub enum Outcome {
     Busy(String),
 }
 
-/// Before these releases, the log went on leaving out a table that was published while a transaction wrote to it.
-fn publishes_safely_under_writes(version: u32) -> bool {
-    [140_018, 150_013, 160_009, 170_005].iter().all(|fixed| version / 10_000 != fixed / 10_000 || version >= *fixed)
-}
-
 impl Source {
     /// `signal` is written in the same transaction.
     pub async fn take(&mut self, step: &Step, signal: Option<&Signal>) -> Result<Outcome> {
@@ -43,7 +38,8 @@ impl Source {
         match step {
             Step::Publish { add: false, .. } => {}
             Step::Publish { .. } => {
-                if !publishes_safely_under_writes(self.server.version) {
+                // Before then, the log went on leaving out a table that was published while a transaction wrote to it.
+                if !self.server.has_fixes_of_may_2025() {
                     sql += &format!("LOCK ONLY {name} IN SHARE MODE;");
                 }
                 sql += &format!("ALTER PUBLICATION {publication} ADD TABLE ONLY {name};");

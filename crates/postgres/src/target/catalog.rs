@@ -34,7 +34,7 @@ pub(super) struct TargetTable {
 pub(super) struct TargetColumn {
     pub name: String,
     pub type_name: String,
-    type_id: u32,
+    pub type_id: u32,
     type_modifier: i32,
     /// Without domains and lengths: a cast to those would cut a value, or reject an absent one.
     pub base_type: String,

@@ -65,10 +65,14 @@ pub struct Target {
     plans: HashMap<u32, plans::Planned>,
 }
 
-/// Without scans, a plan made while a table was small still uses its key.
-const SESSION: &str = "SET enable_seqscan = off; SET enable_memoize = off; SET plan_cache_mode = force_generic_plan;
+const SESSION: &str = "
+    -- Without scans, a plan made while a table was small still uses its key.
+    SET enable_seqscan = off; SET enable_memoize = off; SET plan_cache_mode = force_generic_plan;
     SET default_transaction_read_only = on;
-    SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off'";
+    SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off';
+    -- Most of the time for a large value is pglz's. Any choice that has been made stands.
+    SELECT set_config(name, 'lz4', false) FROM pg_settings
+    WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)";
 
 /// The functions behind checks, indexes and generated columns often count on finding each other
 /// without a schema. Millrace's own statements qualify every name.

@@ -12,6 +12,7 @@ pub(super) const EQUALS: &str = "OPERATOR(pg_catalog.=)";
 
 pub(super) struct Column {
     pub sql: String,
+    pub type_id: u32,
     base_type: String,
     nullable: bool,
     /// Not generated.
@@ -67,6 +68,7 @@ impl Plan {
             ))),
             Some(column) => Ok(Column {
                 sql: quote_identifier(&column.name),
+                type_id: column.type_id,
                 base_type: column.base_type.clone(),
                 nullable: !column.not_null,
                 written: !column.generated,

@@ -1,5 +1,6 @@
 //! The fast path: each table's net change in a few set-based statements, with their counts checked.
 
+mod binary;
 mod encode;
 mod sets;
 mod sql;
@@ -19,7 +20,7 @@ use super::{
     write::{objects_to_rows, rejection},
 };
 use crate::{Explain, error::DbError};
-use encode::{Array, copy_text};
+use encode::{Array, copy_data};
 use sets::{Set, SetRow, sets};
 use sql::Input;
 
@@ -127,7 +128,7 @@ impl Target {
         let planned = &self.plans[&table];
         let Prepared { statement, inputs } = &planned.fast[kind];
         let count = if *kind == Kind::Copy {
-            self.copy_in(statement, copy_text(rows, planned.plan.written().collect())).await
+            self.copy_in(statement, copy_data(&planned.plan, rows)).await
         } else {
             let arrays: Vec<_> = inputs.iter().map(|input| Array(rows, *input)).collect();
             self.client.execute_raw(statement, arrays).await.map_err(DbError::from)

@@ -1,6 +1,6 @@
 //! Set-based statements. Each parameter is an array of text: one column of the rows to write.
 
-use super::Kind;
+use super::{Kind, encode::binary_forms};
 use crate::{
     sql::list,
     target::plan::{EQUALS, Plan, all},
@@ -121,7 +121,8 @@ pub fn statement(plan: &Plan, kind: &Kind) -> (String, Vec<Input>) {
         }
         Kind::Copy => {
             let columns = plan.written().map(|column| &plan.shape.columns[column].name);
-            format!("COPY {}{} FROM STDIN", plan.name, crate::sql::column_list(columns))
+            let format = if binary_forms(plan).is_some() { "binary" } else { "text" };
+            format!("COPY {}{} FROM STDIN (FORMAT {format})", plan.name, crate::sql::column_list(columns))
         }
     };
     (sql, builder.inputs)
