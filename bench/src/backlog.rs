@@ -27,7 +27,8 @@ pub fn lap(stage: &Stage, contender: &mut dyn Contender, round: u32) -> Lap {
     stage.targets.existing("postgres").sql("CHECKPOINT");
     let servers = [("source", stage.sources.0.pid()), ("target", stage.targets.0.pid())];
     contender.processes().iter().for_each(|(_, pid)| forget_peak(*pid));
-    let before: Vec<_> = contender.processes().iter().chain(&servers).map(|(_, pid)| (*pid, cpu_seconds(*pid))).collect();
+    let before: Vec<_> =
+        contender.processes().iter().chain(&servers).map(|(_, pid)| (*pid, cpu_seconds(*pid))).collect();
     let seconds = contender.drain(round);
     let used = |pid| cpu_seconds(pid) - before.iter().find(|(known, _)| *known == pid).map_or(0.0, |(_, used)| *used);
     let processes = contender.processes();

@@ -24,15 +24,22 @@ fn send(producer: &Producer, topic: &str, payload: &[u8]) {
 
 /// Both ends of a topic, with the consumer at its end.
 fn open(stage: &Stage, topic: &str) -> (Producer, BaseConsumer) {
-    let producer: Producer = stage.kafka_client().set("linger.ms", "0").set("enable.idempotence", "true").create().unwrap();
+    let producer: Producer =
+        stage.kafka_client().set("linger.ms", "0").set("enable.idempotence", "true").create().unwrap();
     send(&producer, topic, b"creates the topic");
     rdkafka::producer::Producer::flush(&producer, PATIENCE).unwrap();
-    let consumer: BaseConsumer = stage.kafka_client().set("group.id", "hops").set("enable.auto.commit", "false").create().unwrap();
+    let consumer: BaseConsumer =
+        stage.kafka_client().set("group.id", "hops").set("enable.auto.commit", "false").create().unwrap();
     let mut partition = TopicPartitionList::new();
     let (_, end) = consumer.fetch_watermarks(topic, 0, PATIENCE).unwrap();
     partition.add_partition_offset(topic, 0, Offset::Offset(end)).unwrap();
     consumer.assign(&partition).unwrap();
     (producer, consumer)
+}
+
+/// A broker that has just started spends most of its time on compiling its own code.
+pub fn warm_up(stage: &Stage) {
+    measure(stage, 1000, 40);
 }
 
 /// The milliseconds that each message of 100 bytes took.

@@ -18,11 +18,10 @@ const PER_SECOND: u32 = 1000;
 const SECONDS: u32 = 12;
 /// Each round's first transactions are not counted.
 const SETTLING: usize = 2 * PER_SECOND as usize;
-/// Until the broker's code is compiled.
-const WARM_UP_SECONDS: u32 = 40;
 const LOOK_EVERY: Duration = Duration::from_micros(500);
 
-const TABLES: &str = "CREATE TABLE probe (id bigserial PRIMARY KEY, at float8); CREATE TABLE last_write (round int PRIMARY KEY)";
+const TABLES: &str =
+    "CREATE TABLE probe (id bigserial PRIMARY KEY, at float8); CREATE TABLE last_write (round int PRIMARY KEY)";
 /// The clock is read just before the commit, so the source's own sync counts too.
 const WRITE: &str = "INSERT INTO probe (at) VALUES (date_part('epoch', clock_timestamp()))";
 
@@ -56,14 +55,14 @@ fn watch(stage: &Stage, source: &Database, target: &Database) -> Vec<f64> {
 
 pub fn run(stage: &Stage) {
     println!("\nFrom commit until visible, at {PER_SECOND} transactions a second");
-    hops::measure(stage, PER_SECOND, WARM_UP_SECONDS);
     let source = || {
         let source = stage.sources.database();
         source.sql(TABLES);
         source
     };
     let sources = [source(), source()];
-    let mut field: Vec<(&str, Box<dyn Contender>)> = vec![("Millrace", Box::new(Millrace::enter(stage, &sources[0], None)))];
+    let mut field: Vec<(&str, Box<dyn Contender>)> =
+        vec![("Millrace", Box::new(Millrace::enter(stage, &sources[0], None)))];
     let builtin = stage.peers.iter().filter(|peer| **peer == Peer::Builtin);
     field.extend(builtin.map(|peer| (peer.title(), peer.enter(stage, &sources[1]))));
     field.iter_mut().for_each(|(_, contender)| contender.hold());

@@ -24,7 +24,8 @@ pub fn growth(stage: &Stage) {
         println!("  {transactions} transactions: {:.2} s; peak MB: {}", lap.seconds, list(lap.megabytes, 0));
 
         millrace.deployment.restart("capture");
-        let seconds = time(|| _ = millrace.deployment.ok(&["load", "bench"]), || millrace.deployment.try_wait(&[]).code == 0);
+        let seconds =
+            time(|| _ = millrace.deployment.ok(&["load", "bench"]), || millrace.deployment.try_wait(&[]).code == 0);
         millrace.target.assert_equals(&source);
         println!("    a load of those rows: {seconds:.2} s; {}", peaks(&services(&millrace.deployment)));
     }
@@ -50,7 +51,10 @@ pub fn many_streams(stage: &Stage) {
 }
 
 pub fn stalled_broker(stage: &Stage) {
-    println!("\nThe broker is frozen while the source commits {} rows", 3 * INSERTS.transactions * INSERTS.changes_each);
+    println!(
+        "\nThe broker is frozen while the source commits {} rows",
+        3 * INSERTS.transactions * INSERTS.changes_each
+    );
     let source = INSERTS.source(stage);
     let millrace = Millrace::enter(stage, &source, None);
     let signal = |name: &str| output(Command::new("sh").args(["-c", &format!("kill -{name} {}", stage.kafka.0.pid())]));
@@ -71,7 +75,9 @@ pub fn idle(stage: &Stage) {
     let processes = services(&millrace.deployment);
     let before: Vec<f64> = processes.iter().map(|(_, pid)| cpu_seconds(*pid)).collect();
     sleep(WATCHED);
-    let percent = |((name, pid), before): (&(&'static str, u32), f64)| (*name, 100.0 * (cpu_seconds(*pid) - before) / WATCHED.as_secs_f64());
+    let percent = |((name, pid), before): (&(&'static str, u32), f64)| {
+        (*name, 100.0 * (cpu_seconds(*pid) - before) / WATCHED.as_secs_f64())
+    };
     let used: Vec<_> = processes.iter().zip(before).map(percent).collect();
     let total: f64 = used.iter().map(|(_, percent)| percent).sum();
     println!("\nIdle for a minute: {total:.2}% of a core ({})", list(used, 2));

@@ -48,7 +48,8 @@ pub fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
 pub fn definitions(source: &Database, urls: &[String]) -> String {
     let agents = setting::<u8>("AGENTS").map(|agents| format!(", agents = {agents}")).unwrap_or_default();
     let names: Vec<String> = (0..urls.len()).map(|number| format!("d{number}")).collect();
-    let destinations = names.iter().zip(urls).map(|(name, url)| format!("destinations.{name} = {{ url = '{url}'{agents} }}\n"));
+    let destinations =
+        names.iter().zip(urls).map(|(name, url)| format!("destinations.{name} = {{ url = '{url}'{agents} }}\n"));
     format!(
         "sources.s.url = '{}'\n{}subscriptions.bench = {{ source = 's', destinations = {names:?} }}",
         source.url(),
@@ -80,7 +81,8 @@ impl Stage {
     pub async fn client(&self, database: &Database) -> Client {
         let socket = tokio::net::TcpStream::connect(("127.0.0.1", database.server.0.port)).await.unwrap();
         socket.set_nodelay(true).unwrap();
-        let (client, connection) = Config::new().user("postgres").dbname(&database.name).connect_raw(socket, NoTls).await.unwrap();
+        let (client, connection) =
+            Config::new().user("postgres").dbname(&database.name).connect_raw(socket, NoTls).await.unwrap();
         self.runtime.spawn(connection);
         client
     }

@@ -27,7 +27,9 @@ pub fn cpu_seconds(pid: u32) -> f64 {
 
 fn count_cpu_seconds(pid: u32) -> f64 {
     let all = std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let family = all.map(|other| (other, statistics(other))).filter(|(other, fields)| *other == pid || fields.get(1) == Some(&pid.into()));
+    let family = all
+        .map(|other| (other, statistics(other)))
+        .filter(|(other, fields)| *other == pid || fields.get(1) == Some(&pid.into()));
     family.map(|(_, fields)| fields.iter().skip(11).take(4).sum::<u64>()).sum::<u64>() as f64 / TICKS_PER_SECOND
 }
 
@@ -38,7 +40,8 @@ pub fn forget_peak(pid: u32) {
 /// Resident, in millions of bytes.
 pub fn peak_megabytes(pid: u32) -> f64 {
     let status = read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<f64>().ok());
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse::<f64>().ok());
     kibibytes.unwrap() * 1024.0 / 1e6
 }
 

@@ -43,7 +43,9 @@ pub fn arrived(round: u32) -> String {
 
 /// Starts pgbench with its own script, or with the one given.
 pub fn start_pgbench(mut pgbench: Command, script: Option<&str>) -> Process {
-    pgbench.args(["--no-vacuum", "--protocol=prepared", &format!("--client={CLIENTS}")]).args(script.map(|_| "--file=-"));
+    pgbench
+        .args(["--no-vacuum", "--protocol=prepared", &format!("--client={CLIENTS}")])
+        .args(script.map(|_| "--file=-"));
     let mut child = pgbench.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(script.unwrap_or_default().as_bytes()).unwrap();
     Process(child)
@@ -67,7 +69,9 @@ fn sysbench(source: &Database, more: &[&str]) {
 const EVENTS: &str = "CREATE TABLE event (id bigserial PRIMARY KEY, account int, at timestamptz, note text)";
 
 fn events(count: u64) -> String {
-    format!("INSERT INTO event (account, at, note) SELECT random() * 1e6, now(), md5(random()::text) FROM generate_series(1, {count})")
+    format!(
+        "INSERT INTO event (account, at, note) SELECT random() * 1e6, now(), md5(random()::text) FROM generate_series(1, {count})"
+    )
 }
 
 pub const PGBENCH: Workload = Workload {

@@ -1,6 +1,8 @@
 //! Millrace as users run it, against real servers. One binary, because linking is slow.
 
+mod agents;
 mod api;
+mod backlog;
 mod cases;
 mod conflicts;
 mod crashes;

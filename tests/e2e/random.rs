@@ -1,4 +1,8 @@
-//! Seeded writes on few keys: every way of applying them ends equal to the source.
+//! Seeded writes on few keys: every way of applying them ends equal to the source, and shows only its states.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use millrace_rig::{Database, until};
 
 use crate::{Pair, TARGETS, force_exact_path, privileges::plain_role};
 
@@ -7,14 +11,43 @@ const TABLES: &str = "
     CREATE TABLE child (parent int REFERENCES parent ON DELETE CASCADE ON UPDATE CASCADE, id int, n int, PRIMARY KEY (parent, id));
     CREATE TABLE tally (parent int REFERENCES parent ON DELETE SET NULL ON UPDATE CASCADE, n int);
     CREATE TABLE ticket (code int PRIMARY KEY, serial int GENERATED ALWAYS AS IDENTITY, body text);
+    CREATE TABLE badge (id int PRIMARY KEY, code int UNIQUE); ALTER TABLE badge REPLICA IDENTITY FULL;
+    INSERT INTO badge SELECT n, n FROM generate_series(0, 99, 2) n;
+    CREATE TABLE state (number int PRIMARY KEY, digest text);
     ALTER TABLE parent ALTER body SET STORAGE EXTERNAL; ALTER TABLE ticket ALTER body SET STORAGE EXTERNAL;
     CREATE FUNCTION attempt(statement text) RETURNS void LANGUAGE plpgsql
         AS 'BEGIN EXECUTE statement; EXCEPTION WHEN integrity_constraint_violation THEN NULL; END'";
 
-fn statement(rng: &mut fastrand::Rng) -> String {
+const DIGEST: &str = "(SELECT md5(string_agg(row, ' ' ORDER BY row)) FROM (
+    SELECT 'p' || t::text FROM parent t UNION ALL SELECT 'c' || t::text FROM child t UNION ALL SELECT 'y' || t::text FROM tally t
+    UNION ALL SELECT 't' || t::text FROM ticket t UNION ALL SELECT 'b' || t::text FROM badge t) AS rows (row))";
+
+/// Each transaction ends by recording the state that it leaves. A reader must find that state, and all earlier records.
+fn audit(target: &Database, over: &AtomicBool) -> usize {
+    let mut reader = target.session();
+    reader.sql(&format!(
+        "SET lock_timeout = '200ms';
+         CREATE FUNCTION pg_temp.look() RETURNS text LANGUAGE plpgsql AS $$ BEGIN
+             LOCK parent, child, tally, ticket, badge, state IN ACCESS SHARE MODE;
+             RETURN (SELECT CASE WHEN digest = {DIGEST} AND number = (SELECT count(*) FROM state) THEN number::text ELSE 'torn' END
+                     FROM state ORDER BY number DESC LIMIT 1);
+         EXCEPTION WHEN lock_not_available THEN RETURN NULL; END $$"
+    ));
+    let mut seen = vec![0];
+    while !over.load(Relaxed) {
+        let state = reader.sql("SELECT pg_temp.look() FROM pg_sleep(0.01)");
+        assert_ne!(state, "torn", "after state {:?}", seen.last());
+        seen.extend(state.parse::<u32>().ok().filter(|number| Some(number) != seen.last()));
+    }
+    assert!(seen.is_sorted());
+    seen.len()
+}
+
+fn statement(rng: &mut fastrand::Rng, truncates: bool) -> String {
+    let [x, y] = [rng.u8(..100), rng.u8(..100)];
     let [a, b, n] = [rng.u8(..8), rng.u8(..8), rng.u8(..3)];
     let body = if rng.bool() { format!("repeat('{a}{b}', 1500)") } else { format!("'{n}'") };
-    match rng.u8(..60) {
+    match rng.u8(..72 + u8::from(truncates)) {
         0..10 => format!("INSERT INTO parent VALUES ({a}, {b}, {body}, {n})"),
         10..16 => format!("UPDATE parent SET n = {n} WHERE id <= {a}"),
         16..19 => format!("UPDATE parent SET body = {body} WHERE id = {a}"),
@@ -30,33 +63,75 @@ fn statement(rng: &mut fastrand::Rng) -> String {
         53..55 => format!("UPDATE ticket SET serial = DEFAULT WHERE code = {a}"),
         55..58 => format!("UPDATE ticket SET code = {b} WHERE code = {a}"),
         58 => format!("DELETE FROM ticket WHERE code < {a}"),
+        59..62 => format!("INSERT INTO badge VALUES ({x}, {y})"),
+        62..65 => format!("UPDATE badge SET code = {y} WHERE id = {x}"),
+        65..67 => format!("DELETE FROM badge WHERE id = {x}"),
+        67..70 => swap("badge", "code", x, y),
+        70 => swap("parent", "code", a, b),
+        71 => swap("parent", "id", a, b),
         _ => ["TRUNCATE child", "TRUNCATE tally, ticket", "TRUNCATE parent CASCADE"][usize::from(n)].into(),
     }
 }
 
+/// Two rows trade their values of a unique column.
+fn swap(table: &str, column: &str, a: u8, b: u8) -> String {
+    [(a, 200), (b, a), (200, b)]
+        .map(|(from, to)| format!("UPDATE {table} SET {column} = {to} WHERE {column} = {from};"))
+        .concat()
+}
+
 #[test]
-fn fast_path_exact_path_and_enforced_foreign_keys_all_end_equal() {
+fn every_path_and_number_of_agents_ends_equal_and_shows_only_states_of_the_source() {
+    const TRANSACTIONS: u64 = 120;
     let (exact, unprivileged) = (TARGETS.database(), TARGETS.database());
     let pair = Pair::live(TABLES);
-    let role = plain_role(&unprivileged);
-    pair.add_destinations(&[("exact", &exact.url(), "stop"), ("plain", &unprivileged.url_as(&role), "stop")]);
+    let urls = [
+        ("target", pair.target.url()),
+        ("exact", exact.url()),
+        ("plain", unprivileged.url_as(&plain_role(&unprivileged))),
+    ];
+    pair.add_destinations(&[("exact", &urls[1].1, "stop"), ("plain", &urls[2].1, "stop")]);
     pair.millrace.wait();
     force_exact_path(&exact);
-    for seed in 0..12 {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let transactions = (0..60).map(|_| {
-            let statements: String =
-                (0..rng.u8(1..6)).map(|_| format!("SELECT attempt($${}$$);", statement(&mut rng))).collect();
-            format!("BEGIN; {statements} COMMIT;\n")
+    let (targets, over) = ([&pair.target, &exact, &unprivileged], AtomicBool::new(false));
+    let run = |seed: u64| {
+        let (mut rng, agents) = (fastrand::Rng::with_seed(seed), seed % 8 + 1);
+        eprintln!("seed {seed}, {agents} agents");
+        let transactions = (1..=TRANSACTIONS).map(|number| {
+            let statements: String = (0..rng.u8(1..6))
+                .map(|_| format!("SELECT attempt($${}$$);", statement(&mut rng, seed.is_multiple_of(3))))
+                .collect();
+            format!(
+                "BEGIN; {statements} INSERT INTO state VALUES ({}, {DIGEST}); COMMIT;\n",
+                seed * TRANSACTIONS + number
+            )
         });
-        // Paused, the transactions come as one batch; flowing, as many small ones.
-        pair.millrace.ok(&[if seed % 2 == 0 { "pause" } else { "resume" }, "mirror"]);
+        let destinations = urls
+            .each_ref()
+            .map(|(name, url)| format!("destinations.{name} = {{ url = '{url}', agents = {agents} }}\n"));
+        pair.millrace.define(&destinations.concat(), &[]).expect(0, &[]);
+        // Paused, the transactions come in batches side by side; flowing, in many small ones.
+        pair.millrace.ok(&[if seed < 10 { "pause" } else { "resume" }, "mirror"]);
+        let ahead = || pair.millrace.counter("batches_ahead", "mirror/target");
+        let before = ahead();
         pair.source.sql(&transactions.collect::<String>());
+        until("all is routed", || {
+            pair.millrace.stream("mirror/target")["routed_sequence"] == (seed + 1) * TRANSACTIONS
+        });
         pair.millrace.ok(&["resume", "mirror"]);
-        eprintln!("seed {seed}");
-        pair.converges();
-        exact.assert_equals(&pair.source);
-        unprivileged.assert_equals(&pair.source);
-    }
+        pair.millrace.wait();
+        targets.iter().for_each(|target| target.assert_equals(&pair.source));
+        assert!(agents > 1 || ahead() == before);
+    };
+    std::thread::scope(|scope| {
+        let readers = targets.map(|target| scope.spawn(|| audit(target, &over)));
+        let ran = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (0..14).for_each(run)));
+        over.store(true, Relaxed);
+        assert!(ran.is_ok() && readers.into_iter().all(|reader| reader.join().unwrap() > 10));
+    });
     assert_eq!(pair.millrace.conflicts().len(), 0);
+    let [ahead, given_up] =
+        ["batches_ahead", "batches_given_up"].map(|name| pair.millrace.counter(name, "mirror/target"));
+    eprintln!("{ahead} batches ahead, {given_up} given up");
+    assert!(ahead > given_up);
 }

@@ -33,7 +33,9 @@ impl Contender for Builtin {
     fn drain(&mut self, round: u32) -> f64 {
         let mut session = self.target.session();
         session.sql("SELECT");
-        time_until(&self.target, &arrived(round), || _ = session.sql(&format!("ALTER SUBSCRIPTION {} ENABLE", self.name)))
+        time_until(&self.target, &arrived(round), || {
+            _ = session.sql(&format!("ALTER SUBSCRIPTION {} ENABLE", self.name))
+        })
     }
 
     fn end(&self) -> End<'_> {

@@ -49,7 +49,9 @@ impl<'a> Debezium<'a> {
     /// In the topics of the tables whose names start so.
     fn records(&self, table: &str) -> u64 {
         let topics = self.stage.kafka.topics(&format!("{}.public.{table}", self.name));
-        let end = |topic: &String| self.observer.fetch_watermarks(topic, 0, Duration::from_secs(10)).map_or(0, |(_, end)| end);
+        let end = |topic: &String| {
+            self.observer.fetch_watermarks(topic, 0, Duration::from_secs(10)).map_or(0, |(_, end)| end)
+        };
         topics.iter().map(end).sum::<i64>() as u64
     }
 

@@ -68,33 +68,54 @@ fn statements(logs: Logs) -> Vec<Statement> {
     let text = |row: Values<'_, '_>, at: usize| row[at].text().map(|text| String::from_utf8(text.to_vec()).unwrap());
     let mut statements = Vec::new();
     for (shape, log) in logs.values() {
-        let changes = log.iter().map(|(op, old, new)| Change { shape, op: *op, old: old.as_deref().map(Row), new: new.as_deref().map(Row) });
+        let changes = log.iter().map(|(op, old, new)| Change {
+            shape,
+            op: *op,
+            old: old.as_deref().map(Row),
+            new: new.as_deref().map(Row),
+        });
         let (table, width) = (shape.name.sql(), shape.columns.len());
         let net = net::by_key(&changes.collect::<Vec<_>>(), width, &[0]).unwrap();
         let value = |at: usize| format!("s.c{at}::{}", if shape.columns[at].type_id == 23 { "int" } else { "bpchar" });
         let rows = |width: usize| {
             let columns = (0..width).map(|at| format!("unnest(${}::text[]) c{at}", at + 1));
-            format!("(SELECT {}) s WHERE t.{} = {}", columns.collect::<Vec<_>>().join(", "), shape.columns[0].name, value(0))
+            format!(
+                "(SELECT {}) s WHERE t.{} = {}",
+                columns.collect::<Vec<_>>().join(", "),
+                shape.columns[0].name,
+                value(0)
+            )
         };
         if net.deletes().next().is_some() {
             let keys = net.deletes().map(|row| text(row, 0)).collect();
             statements.push(Statement::Arrays(format!("DELETE FROM {table} t USING {}", rows(1)), vec![keys]));
         }
         if net.updates().next().is_some() {
-            let assignments: Vec<String> = (1..width).map(|at| format!("{} = {}", shape.columns[at].name, value(at))).collect();
+            let assignments: Vec<String> =
+                (1..width).map(|at| format!("{} = {}", shape.columns[at].name, value(at))).collect();
             let columns = (0..width).map(|at| net.updates().map(|(_, row)| text(row, at)).collect()).collect();
-            statements.push(Statement::Arrays(format!("UPDATE {table} t SET {} FROM {}", assignments.join(", "), rows(width)), columns));
+            statements.push(Statement::Arrays(
+                format!("UPDATE {table} t SET {} FROM {}", assignments.join(", "), rows(width)),
+                columns,
+            ));
         }
         if net.inserts().next().is_some() {
-            let line = |row| (0..width).map(|at| text(row, at).unwrap_or("\\N".into())).collect::<Vec<_>>().join("\t") + "\n";
-            statements.push(Statement::Copy(format!("COPY {table} FROM STDIN"), net.inserts().map(line).collect::<String>().into()));
+            let line =
+                |row| (0..width).map(|at| text(row, at).unwrap_or("\\N".into())).collect::<Vec<_>>().join("\t") + "\n";
+            statements.push(Statement::Copy(
+                format!("COPY {table} FROM STDIN"),
+                net.inserts().map(line).collect::<String>().into(),
+            ));
         }
     }
     statements
 }
 
 async fn write(client: &Client, commits: &[Vec<Statement>]) {
-    client.batch_execute("SET synchronous_commit = off; SET jit = off; SET plan_cache_mode = force_generic_plan").await.unwrap();
+    client
+        .batch_execute("SET synchronous_commit = off; SET jit = off; SET plan_cache_mode = force_generic_plan")
+        .await
+        .unwrap();
     for statements in commits {
         client.batch_execute("BEGIN").await.unwrap();
         for statement in statements {

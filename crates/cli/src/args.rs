@@ -213,7 +213,8 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 fn memory_limit(text: &str) -> Result<Budget, String> {
     let bytes = text.trim().parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
-    let wrong = || format!("write a size with its unit, such as 200MB or 1GiB, of at least {}MB", Budget::SMALLEST / 1_000_000);
+    let wrong =
+        || format!("write a size with its unit, such as 200MB or 1GiB, of at least {}MB", Budget::SMALLEST / 1_000_000);
     bytes.filter(|bytes| *bytes >= Budget::SMALLEST).map(Budget::new).ok_or_else(wrong)
 }
 

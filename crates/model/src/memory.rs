@@ -36,6 +36,10 @@ impl Budget {
         self.limit
     }
 
+    pub fn is_overdrawn(&self) -> bool {
+        self.taken.load(Relaxed) > self.limit
+    }
+
     /// Never refused.
     pub fn take(&self, bytes: usize) -> Reservation {
         self.taken.fetch_add(bytes, Relaxed);
@@ -47,7 +51,8 @@ impl Reservation {
     /// Grows to at least `bytes`, unless the budget lacks them.
     pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         let (Budget { limit, taken }, more) = (&self.budget, bytes.saturating_sub(self.bytes));
-        let granted = more == 0 || taken.fetch_update(Relaxed, Relaxed, |taken| taken.checked_add(more).filter(|sum| sum <= limit)).is_ok();
+        let granted = more == 0
+            || taken.fetch_update(Relaxed, Relaxed, |taken| taken.checked_add(more).filter(|sum| sum <= limit)).is_ok();
         if granted {
             self.bytes += more;
         }

@@ -85,7 +85,8 @@ impl Marks {
             }
             Some(Order::ByKey { key, unique, unique_unseen }) => {
                 for (kind, columns) in (FIRST_KEY..).zip([key].into_iter().chain(unique)) {
-                    self.leaves.extend(change.old.and_then(|old| value_mark(hasher(table, kind), old.values(), columns)));
+                    self.leaves
+                        .extend(change.old.and_then(|old| value_mark(hasher(table, kind), old.values(), columns)));
                     self.leaves.extend(value_mark(hasher(table, kind), change.new_values(), columns));
                 }
                 self.keys = self.leaves.len();
@@ -154,7 +155,9 @@ mod tests {
     /// False if the table is not as the change expects.
     fn apply(table: &mut Table, (old, new): (Pair, Pair)) -> bool {
         old.is_none_or(|[key, value]| table.remove(&key) == Some(value))
-            && new.is_none_or(|[key, value]| table.values().all(|had| *had != value) && table.insert(key, value).is_none())
+            && new.is_none_or(|[key, value]| {
+                table.values().all(|had| *had != value) && table.insert(key, value).is_none()
+            })
     }
 
     fn logged((old, new): (Pair, Pair), full_identity: bool) -> (Op, Option<RowWriter>, Option<RowWriter>) {
@@ -187,12 +190,21 @@ mod tests {
             let log: Vec<_> = steps.iter().map(|step| logged(*step, full_identity)).collect();
             let changes: Vec<_> = log
                 .iter()
-                .map(|(op, old, new)| Change { shape: &shape, op: *op, old: old.as_ref().map(RowWriter::row), new: new.as_ref().map(RowWriter::row) })
+                .map(|(op, old, new)| Change {
+                    shape: &shape,
+                    op: *op,
+                    old: old.as_ref().map(RowWriter::row),
+                    new: new.as_ref().map(RowWriter::row),
+                })
                 .collect();
             let footprints: Vec<_> = changes.chunks(4).map(|batch| Footprint::of(batch, &orders)).collect();
             let mut held = vec![true; 4];
             for number in 1..3 {
-                held.extend(held_back(&changes[4 * number..][..4], &orders, &footprints[..number].iter().collect::<Vec<_>>()));
+                held.extend(held_back(
+                    &changes[4 * number..][..4],
+                    &orders,
+                    &footprints[..number].iter().collect::<Vec<_>>(),
+                ));
             }
             // The worst order: the last batch's free changes first.
             let free = [8..12, 4..8].into_iter().flatten().filter(|at| !held[*at]);
@@ -207,12 +219,23 @@ mod tests {
 
     #[test]
     fn tables_are_ordered_as_their_destination_needs() {
-        let shapes = [0, 1, 2, 3, 4, 5].map(|table| Arc::new(Shape { table, name: TableName::new("s", "t"), full_identity: true, columns: vec![] }));
-        let orders = Orders::from_iter([(0, Order::ByTable), (1, Order::ByTable), (2, Order::Tied), (3, Order::Tied), (4, Order::Total)]);
+        let shapes = [0, 1, 2, 3, 4, 5].map(|table| {
+            Arc::new(Shape { table, name: TableName::new("s", "t"), full_identity: true, columns: vec![] })
+        });
+        let orders = Orders::from_iter([
+            (0, Order::ByTable),
+            (1, Order::ByTable),
+            (2, Order::Tied),
+            (3, Order::Tied),
+            (4, Order::Total),
+        ]);
         let change = |(table, op): (usize, Op)| Change { shape: &shapes[table], op, old: None, new: None };
-        let waits = |earlier, later| held_back(&[change(later)], &orders, &[&Footprint::of(&[change(earlier)], &orders)])[0];
+        let waits =
+            |earlier, later| held_back(&[change(later)], &orders, &[&Footprint::of(&[change(earlier)], &orders)])[0];
         let (insert, delete) = (Op::Insert, Op::Delete);
-        assert!(!waits((0, insert), (0, insert)) && !waits((0, delete), (1, delete)) && !waits((2, insert), (0, insert)));
+        assert!(
+            !waits((0, insert), (0, insert)) && !waits((0, delete), (1, delete)) && !waits((2, insert), (0, insert))
+        );
         assert!(waits((0, insert), (0, delete)) && waits((0, delete), (0, insert)) && waits((2, insert), (3, insert)));
         for total in [(4, insert), (5, insert), (1, Op::Truncate)] {
             assert!(waits(total, (0, insert)) && waits((0, insert), total));

@@ -1,6 +1,13 @@
 //! A running process, as the store knows it: alive, and up to date with the plan.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use millrace_model::{Budget, Fault, Id, Result, Secrets};
 use millrace_postgres::Explain;
@@ -34,6 +41,8 @@ pub struct Node {
     pub scope: Scope,
     pub secrets: Arc<dyn Secrets>,
     pub memory: Budget,
+    /// What its services keep of that for good.
+    kept: Arc<AtomicUsize>,
     pub(crate) name: String,
     plan: watch::Receiver<Arc<Plan>>,
 }
@@ -47,7 +56,13 @@ struct Presence {
 
 impl Node {
     /// Stays present for as long as any clone of it lives.
-    pub async fn join(store: Store, services: &[Service], scope: Scope, secrets: Arc<dyn Secrets>, memory: Budget) -> Result<Self> {
+    pub async fn join(
+        store: Store,
+        services: &[Service],
+        scope: Scope,
+        secrets: Arc<dyn Secrets>,
+        memory: Budget,
+    ) -> Result<Self> {
         let name = format!("millrace_instance_{}", Id::random());
         let (sender, plan) = watch::channel(Arc::new(store.plan().await?));
         let services = services.iter().map(|service| service.name()).collect();
@@ -59,7 +74,7 @@ impl Node {
                 () = presence.plan.closed() => {}
             }
         });
-        Ok(Self { store, scope, secrets, memory, name, plan })
+        Ok(Self { store, scope, secrets, memory, kept: Arc::default(), name, plan })
     }
 
     pub fn plan(&self) -> Arc<Plan> {
@@ -77,6 +92,24 @@ impl Node {
 
     pub async fn plan_after(&self, known: &Plan) -> Arc<Plan> {
         self.plan_where(|plan| plan.revision != known.revision).await
+    }
+
+    /// Keeps the memory that a service's work needs in any case, so that its first workers cannot spend it on speed.
+    pub async fn keep_memory(&self, needed: impl Fn(&Plan) -> usize) -> Infallible {
+        loop {
+            let bytes = needed(&self.plan());
+            let _reservation = self.memory.take(bytes);
+            let lacking = (self.kept.fetch_add(bytes, Relaxed) + bytes).saturating_sub(self.memory.bytes());
+            if lacking > 0 {
+                tracing::warn!(
+                    "when all its streams are busy, this process may pass its memory limit by {} MB. Raise --memory-limit, \
+                     or share the work among processes with --source and --destination.",
+                    lacking.div_ceil(1_000_000)
+                );
+            }
+            self.plan_where(|plan| needed(plan) != bytes).await;
+            self.kept.fetch_sub(bytes, Relaxed);
+        }
     }
 }
 

@@ -71,7 +71,9 @@ impl Metric {
             }
             Metric::AppliedChanges => ("applied_changes", "stream", "Row changes committed at the destination"),
             Metric::BatchesAhead => ("batches_ahead", "stream", "Batches that an agent began before their turn"),
-            Metric::BatchesGivenUp => ("batches_given_up", "stream", "Those of them that were rolled back and written again"),
+            Metric::BatchesGivenUp => {
+                ("batches_given_up", "stream", "Those of them that were rolled back and written again")
+            }
             Metric::LoadedRows => ("loaded_rows", "stream", "Rows that loads have copied"),
             Metric::Conflicts => ("conflicts", "stream", "Conflicts that force or ignore settled"),
         };

@@ -243,8 +243,8 @@ impl Decoder {
                 last: !span.more,
                 resume: Cursor::default(),
                 has_signal: false,
- change_count: 0,
- value_count: 0,
+                change_count: 0,
+                value_count: 0,
                 items: payload.slice_ref(items),
                 shapes: shapes.clone(),
             };

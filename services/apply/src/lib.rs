@@ -13,12 +13,17 @@ use millrace_store::{Node, Plan, Service, StreamPlan, Work, supervise};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let (scope, worker_node) = (node.scope.clone(), node.clone());
-    let list = move |plan: &Plan| {
+    let list = move |plan: &Plan| -> Vec<Work> {
         let own =
             plan.streams.iter().filter(|stream| !stream.target_cleared && scope.has_destination(&stream.destination));
         own.map(work).collect()
     };
-    supervise(node, Service::Apply, list, move |lease| worker::run(worker_node.clone(), queues.clone(), lease)).await
+    let each = delivery::STREAM_BYTES + queues.bytes_per_reader();
+    let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
+    tokio::select! {
+        never = node.keep_memory(|plan| each * list(plan).len()) => never,
+        never = supervise(node.clone(), Service::Apply, &list, run) => never,
+    }
 }
 
 /// Does only apply's part of removals.

@@ -21,12 +21,14 @@ pub use inspect::{inspect, other_database};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let (scope, worker_node) = (node.scope.clone(), node.clone());
-    let list =
-        move |plan: &Plan| plan.captures.iter().filter(|capture| scope.has_source(&capture.source)).map(work).collect();
+    let list = move |plan: &Plan| -> Vec<Work> {
+        plan.captures.iter().filter(|capture| scope.has_source(&capture.source)).map(work).collect()
+    };
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
         never = inspect::answer_inquiries(node.clone()) => never,
-        never = supervise(node, Service::Capture, list, run) => never,
+        never = node.keep_memory(|plan| stream::SOURCE_BYTES * list(plan).len()) => never,
+        never = supervise(node.clone(), Service::Capture, &list, run) => never,
     }
 }
 

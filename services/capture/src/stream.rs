@@ -34,12 +34,11 @@ const PING_AFTER: Duration = Duration::from_secs(10);
 const SILENT_AFTER: Duration = Duration::from_secs(90);
 /// With this many frames unsent, reading waits, and so does the source.
 const MOST_UNSENT: usize = 4;
-/// Those frames, the ones being made and sent, and what has been read.
-const SOURCE_BYTES: usize = 8 << 20;
+/// Those frames, the ones being made and sent, what has been read, and the chunks of loads.
+pub const SOURCE_BYTES: usize = 12 << 20;
 
 pub async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, start: Start) -> Result<()> {
     let Start { replication, backlog, mut checkpoint, incarnation, from } = start;
-    let _memory = capture.node.memory.take(SOURCE_BYTES);
     let mut framer = Framer::new(capture.lease.epoch, checkpoint.durable);
     if let Some(new_slot) = checkpoint.new_slot.take() {
         framer.begin(Header { position: Position::new(incarnation, from), ..Header::default() });
@@ -128,8 +127,8 @@ impl Pump<'_> {
         let (mut heard, mut sent) = (Instant::now(), Instant::now());
         loop {
             // One frame is in flight; the next gathers meanwhile, so frames grow with the load.
-            let linger = Some(sent + LINGER)
-                .filter(|until| sending.is_none() && log.is_behind() && Instant::now() < *until);
+            let linger =
+                Some(sent + LINGER).filter(|until| sending.is_none() && log.is_behind() && Instant::now() < *until);
             if sending.is_none() {
                 if self.framer.sealed_frames() == 0 && linger.is_none() {
                     self.framer.flush();

@@ -15,14 +15,22 @@ use millrace_store::{CapturePlan, Node, Plan, Service, Work, supervise};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let (scope, worker_node) = (node.scope.clone(), node.clone());
-    let list = move |plan: &Plan| {
+    let list = move |plan: &Plan| -> Vec<Work> {
         plan.captures
             .iter()
             .filter(|capture| scope.has_source(&capture.source))
             .map(|capture| work(plan, capture))
             .collect()
     };
-    supervise(node, Service::Router, list, move |lease| worker::run(worker_node.clone(), queues.clone(), lease)).await
+    let each = worker::ROUND_BYTES + queues.bytes_per_reader();
+    let needed = |plan: &Plan| {
+        list(plan).iter().map(|work| each + worker::STREAM_BYTES * plan.streams_of(&work.id).count()).sum()
+    };
+    let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
+    tokio::select! {
+        never = node.keep_memory(needed) => never,
+        never = supervise(node.clone(), Service::Router, &list, run) => never,
+    }
 }
 
 /// Does only the router's part of removals. Without `queues`, those are left as they are.

@@ -59,7 +59,13 @@ impl Routing {
     pub fn new(epoch: u64, checkpoint: &Checkpoint, routes: Vec<Route>, streams: impl Iterator<Item = Id>) -> Self {
         let outputs = streams.map(|id| {
             let Numbered { sequence, position } = checkpoint.streams.get(&id).copied().unwrap_or_default();
-            Output { id, sequence, first_committed_at: None, framer: Framer::relaying(epoch, position), numbered: false }
+            Output {
+                id,
+                sequence,
+                first_committed_at: None,
+                framer: Framer::relaying(epoch, position),
+                numbered: false,
+            }
         });
         let mut routing = Self {
             outputs: outputs.collect(),

@@ -19,9 +19,9 @@ use crate::{
 
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(250);
 /// How much is gathered before it is written, over all streams together.
-const ROUND_BYTES: usize = 4 << 20;
+pub const ROUND_BYTES: usize = 4 << 20;
 /// A frame that is being made, sealed and sent.
-const STREAM_BYTES: usize = 2 << 20;
+pub const STREAM_BYTES: usize = 2 << 20;
 
 /// What is durable in the stream queues, and so may be saved.
 #[derive(Clone, Default)]
@@ -54,7 +54,6 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
     let follower = Follower::open(&*queues, &log_queue, checkpoint.cursor).await?;
     lease.recovered().await?;
 
-    let _memory = node.memory.take(queues.bytes_per_reader() + ROUND_BYTES + streams.len() * STREAM_BYTES);
     let needed = watch::Sender::new(checkpoint.cursor.offset);
     let durable = watch::Sender::new(Durable {
         checkpoint,

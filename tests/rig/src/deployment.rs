@@ -202,6 +202,21 @@ impl Deployment {
         until_some(&format!("{name} is {state}"), || Some(self.stream(name)).filter(|stream| stream["state"] == state))
     }
 
+    /// One of a stream's counters, in the process that serves the API.
+    #[track_caller]
+    pub fn counter(&self, name: &str, stream: &str) -> u64 {
+        let metrics =
+            output(Command::new("curl").args(["-sSf", "--noproxy", "*", &format!("http://{}/metrics", self.address)]));
+        let is_it = |line: &&str| {
+            line.starts_with(&format!("millrace_{name}_total")) && line.contains(&format!("\"{stream}\""))
+        };
+        metrics
+            .lines()
+            .find(is_it)
+            .and_then(|line| line.rsplit_once(' ')?.1.parse().ok())
+            .expect("the counter is there")
+    }
+
     #[track_caller]
     pub fn conflicts(&self) -> Vec<Value> {
         serde_json::from_str::<Value>(&self.ok(&["conflicts", "--json"])).unwrap()["conflicts"]

@@ -54,7 +54,8 @@ pub async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
             let (changes, _) = stored.map_err(|error| file.blame(error.into()))?;
             changes.iter().for_each(|change| tracing::info!("defined: {change}"));
         }
-        run_services(&services, store, queues, Scope { sources, destinations }, secrets, runtime.memory_limit, front).await
+        run_services(&services, store, queues, Scope { sources, destinations }, secrets, runtime.memory_limit, front)
+            .await
     })
     .await
 }

@@ -94,7 +94,8 @@ impl Default for Agents {
 impl<'de> Deserialize<'de> for Agents {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let number = u8::deserialize(deserializer).ok().filter(|number| (1..=Self::MOST).contains(number));
-        let wrong = || D::Error::custom(format!("write agents as a whole number from 1 to {}, without quotes", Self::MOST));
+        let wrong =
+            || D::Error::custom(format!("write agents as a whole number from 1 to {}, without quotes", Self::MOST));
         number.map(Self).ok_or_else(wrong)
     }
 }

@@ -109,12 +109,15 @@ impl Server {
     }
 
     pub(crate) fn has_fixes_of_may_2025(&self) -> bool {
-        [140_018, 150_013, 160_009, 170_005].iter().all(|fixed| self.version / 10_000 != fixed / 10_000 || self.version >= *fixed)
+        [140_018, 150_013, 160_009, 170_005]
+            .iter()
+            .all(|fixed| self.version / 10_000 != fixed / 10_000 || self.version >= *fixed)
     }
 
     /// A bare session for statements.
     pub(crate) async fn session(&self, application: &str) -> Result<Session> {
-        let (mut session, _) = self.log_in(application, Purpose::Statements).await.map_err(|failure| explain(&self.endpoint, failure))?;
+        let (mut session, _) =
+            self.log_in(application, Purpose::Statements).await.map_err(|failure| explain(&self.endpoint, failure))?;
         session.query(PIN_SETTINGS).await.doing("pin the session's settings")?;
         Ok(session)
     }

@@ -170,7 +170,12 @@ impl Session {
             }
             match Message::parse(&mut self.input)? {
                 Some(Message::ErrorResponse(body)) => return Err(server_error(&body)),
-                Some(Message::NoticeResponse(_) | Message::ParameterStatus(_) | Message::CopyDone | Message::ReadyForQuery(_)) => {}
+                Some(
+                    Message::NoticeResponse(_)
+                    | Message::ParameterStatus(_)
+                    | Message::CopyDone
+                    | Message::ReadyForQuery(_),
+                ) => {}
                 Some(Message::CommandComplete(_)) if take(Copied::End) => {}
                 _ => return Err(DbError::broken("the server ended the stream")),
             }

@@ -41,7 +41,11 @@ pub fn is_backlog(bytes: u64) -> bool {
 /// How much of the log that is `left` to take next, if the source must first read `again` bytes.
 fn step_length(taken: u64, left: u64, again: u64) -> Option<u64> {
     let step = (2 * taken.max(again)).clamp(SHORTEST_STEP, LONGEST_STEP);
-    (is_backlog(left) && again <= MOST_READ_AGAIN.min(2 * left)).then_some(if left <= step + step / 2 { left } else { step })
+    (is_backlog(left) && again <= MOST_READ_AGAIN.min(2 * left)).then_some(if left <= step + step / 2 {
+        left
+    } else {
+        step
+    })
 }
 
 /// Streaming is as cheap for large rows, and for log that is mostly other tables'.
@@ -69,7 +73,8 @@ impl Backlog {
             refusal = session.query(&advance.repeat(2)).await.err();
             slot = self.look(&mut session, after).await?;
         }
-        let length = step_length(self.taken, slot.log_end.0.saturating_sub(after.0), after.0.saturating_sub(slot.restart.0));
+        let length =
+            step_length(self.taken, slot.log_end.0.saturating_sub(after.0), after.0.saturating_sub(slot.restart.0));
         if let Some(length) = length.filter(|_| self.pays && refusal.is_none()) {
             let upto = Lsn(after.0 + length);
             match self.peek(&mut session, upto).await {
@@ -114,7 +119,9 @@ impl Backlog {
         let slot = literal(&self.slot);
         let now = session.query("SELECT (date_part('epoch', clock_timestamp()) * 1e6)::int8").await?;
         let now = field(&now, 0).map_err(DbError::broken)?;
-        let changes = format!("pg_logical_slot_peek_binary_changes({slot}, '{upto}', NULL, 'proto_version', '1', 'publication_names', {slot})");
+        let changes = format!(
+            "pg_logical_slot_peek_binary_changes({slot}, '{upto}', NULL, 'proto_version', '1', 'publication_names', {slot})"
+        );
         session.query(&format!("COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")).await?;
         Ok(now)
     }
@@ -135,7 +142,10 @@ mod tests {
             taken += step;
         }
         assert_eq!(steps, [16, 32, 96, 256, 256, 256]);
-        assert_eq!([(20, 0), (15, 0), (20, 41)].map(|(left, again)| step_length(0, left * MB, again * MB)), [Some(20 * MB), None, None]);
+        assert_eq!(
+            [(20, 0), (15, 0), (20, 41)].map(|(left, again)| step_length(0, left * MB, again * MB)),
+            [Some(20 * MB), None, None]
+        );
         let tallies = [(100_000, 8 * MB), (100_000, 80 * MB), (10, 1000)];
         assert_eq!(tallies.map(|(messages, bytes)| paid(Tally { messages, bytes }, 16 * MB)), [true, false, false]);
     }

@@ -58,7 +58,15 @@ struct State {
 impl LogStream {
     pub(super) fn new(session: Session, signal_table: &str, after: Lsn) -> Self {
         let (decoder, (tally, behind, in_transaction, reply_wanted)) = (Decoder::new(signal_table), Default::default());
-        let state = State { carrier: Carrier::Stream, decoder, tally, behind, in_transaction, last_position: after, reply_wanted };
+        let state = State {
+            carrier: Carrier::Stream,
+            decoder,
+            tally,
+            behind,
+            in_transaction,
+            last_position: after,
+            reply_wanted,
+        };
         Self { session, next_read: None, state }
     }
 
@@ -107,7 +115,11 @@ impl LogStream {
 
     /// Hands out what has been read. Changes come only within transactions, and those in order.
     pub fn drain(&mut self, mut emit: impl FnMut(Logged<'_>)) -> Result<()> {
-        if self.session.drain(|copied| self.state.take_in(copied, &mut emit).is_some()).doing("read the source's log")? {
+        if self
+            .session
+            .drain(|copied| self.state.take_in(copied, &mut emit).is_some())
+            .doing("read the source's log")?
+        {
             return Ok(());
         }
         Err(Fault::blocked(

@@ -3,7 +3,10 @@
 use futures_util::future::{OptionFuture, join4};
 use millrace_model::{Fault, Result};
 use millrace_schedule::{Durability, Ledger};
-use tokio_postgres::{SimpleQueryMessage, types::{ToSql, Type}};
+use tokio_postgres::{
+    SimpleQueryMessage,
+    types::{ToSql, Type},
+};
 
 use super::{Target, transaction::Transaction, write::rejection};
 use crate::{
@@ -101,7 +104,8 @@ impl Target {
         let [epoch, was, now] = [self.epoch, ledger.saved_sequence(), progress.sequence].map(|number| number as i64);
         let json = serde_json::to_string(progress).expect("progress has only string keys");
         let (position, later) = (progress.done.at.to_string(), durability == Durability::Later);
-        let parameters: [&(dyn ToSql + Sync); _] = [&self.stream.id.as_str(), &epoch, &was, &now, &position, &json, &later];
+        let parameters: [&(dyn ToSql + Sync); _] =
+            [&self.stream.id.as_str(), &epoch, &was, &now, &position, &json, &later];
         let saves = self.table_saves(ledger);
         self.transaction = Transaction::None;
         let (opened, moved, saved, committed) = join4(

@@ -18,7 +18,10 @@ mod steps;
 mod transaction;
 mod write;
 
-use std::{sync::Arc, time::{Duration, Instant}};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -106,7 +109,19 @@ impl Target {
             round_trip = round_trip.min(asked.elapsed());
         }
         let (version, (transaction, ahead, move_done_row, plans)) = (version.doing(DOING)?, Default::default());
-        let mut target = Self { server, stream, epoch, client, replica, round_trip, transaction, ahead, move_done_row, version, plans };
+        let mut target = Self {
+            server,
+            stream,
+            epoch,
+            client,
+            replica,
+            round_trip,
+            transaction,
+            ahead,
+            move_done_row,
+            version,
+            plans,
+        };
         target.schema_changed().await?;
         Ok(target)
     }

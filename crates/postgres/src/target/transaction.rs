@@ -34,7 +34,11 @@ impl Target {
         }
         self.transaction = Transaction::Open;
         // Rows that a deferrable constraint let pass at the source must pass here too.
-        let parts = [Some("BEGIN READ WRITE"), (!self.replica).then_some("SET CONSTRAINTS ALL DEFERRED"), self.ahead.then_some(PATIENCE_AHEAD)];
+        let parts = [
+            Some("BEGIN READ WRITE"),
+            (!self.replica).then_some("SET CONSTRAINTS ALL DEFERRED"),
+            self.ahead.then_some(PATIENCE_AHEAD),
+        ];
         crate::sql::list(parts.into_iter().flatten(), "; ")
     }
 
@@ -63,7 +67,8 @@ impl Target {
 
     /// Whether a session waits for one of this one's locks.
     pub(super) async fn blocks_another(&self) -> Result<bool> {
-        const WAITING: &str = "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
+        const WAITING: &str =
+            "SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))";
         if self.transaction == Transaction::None {
             return Ok(false);
         }

@@ -50,7 +50,11 @@ pub(super) fn rejection(error: &DbError, doing: &str) -> Fault {
 }
 
 impl Target {
-    pub(super) async fn write_changes(&mut self, changes: &[Change<'_>], on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
+    pub(super) async fn write_changes(
+        &mut self,
+        changes: &[Change<'_>],
+        on_conflict: OnConflict,
+    ) -> Result<Vec<Settled>, Box<Refusal>> {
         let (mut settled, mut start) = (Vec::new(), 0);
         while start < changes.len() {
             // A run is all truncates, or has none.
@@ -58,7 +62,9 @@ impl Target {
             let tables = tables_of(&changes[start..], |change| (change.op == Op::Truncate) == truncates);
             let run = &changes[start..][..tables.iter().map(|table| table.count).sum()];
             match self.write_run(run, &tables, on_conflict).await {
-                Ok(found) => settled.extend(found.into_iter().map(|found| Settled { change: start + found.change, ..found })),
+                Ok(found) => {
+                    settled.extend(found.into_iter().map(|found| Settled { change: start + found.change, ..found }))
+                }
                 Err(mut refusal) => {
                     refusal.change = refusal.change.map(|change| start + change);
                     return Err(refusal);
@@ -69,7 +75,12 @@ impl Target {
         Ok(settled)
     }
 
-    async fn write_run(&mut self, changes: &[Change<'_>], tables: &[Met<'_>], on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
+    async fn write_run(
+        &mut self,
+        changes: &[Change<'_>],
+        tables: &[Met<'_>],
+        on_conflict: OnConflict,
+    ) -> Result<Vec<Settled>, Box<Refusal>> {
         self.plan(tables).await?;
         if changes[0].op == Op::Truncate {
             self.begin().await?;

@@ -21,6 +21,30 @@ pub const CONSUMER_BYTES: usize = 3 << 20;
 
 type Properties = &'static [(&'static str, &'static str)];
 
+/// A client that is closed on a thread of its own, since that blocks until its poll or fetch returns.
+pub struct Closing<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Closing<T> {
+    pub fn new(client: T) -> Self {
+        Self(Some(client))
+    }
+}
+
+impl<T: Send> std::ops::Deref for Closing<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl<T: Send> Drop for Closing<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        std::thread::spawn(move || drop(client));
+    }
+}
+
 /// Remembers the last complaint, which says more than the time-out that follows from it.
 #[derive(Clone, Default)]
 pub struct Context(Arc<Mutex<Option<(Code, String)>>>);

@@ -10,7 +10,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::{Fault, Result};
+use millrace_model::Result;
 use rdkafka::{
     Message as _, Offset, TopicPartitionList,
     admin::{AdminOptions, NewTopic, TopicReplication, TopicResult},
@@ -20,7 +20,7 @@ use rdkafka::{
 };
 
 use crate::{Message, Messages, Queues, blocking, time_ago};
-use clients::{Admin, Clients, Consumer, Producer};
+use clients::{Admin, Clients, Closing, Consumer, Producer};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -47,7 +47,6 @@ pub(crate) struct Kafka {
     settings: KafkaSettings,
     clients: Clients,
     producer: Mutex<Producer>,
-    admin: Admin,
 }
 
 fn partition(topic: &str, offset: u64) -> KafkaResult<TopicPartitionList> {
@@ -87,7 +86,7 @@ impl Kafka {
         let cluster =
             cluster.ok_or_else(|| clients.fault("be reached", KafkaError::Global(Code::OperationTimedOut)))?;
         let identity = format!("{cluster}/{}", settings.topic_prefix);
-        Ok(Self { identity, settings, admin: clients.admin()?, clients, producer: Mutex::new(producer) })
+        Ok(Self { identity, settings, clients, producer: Mutex::new(producer) })
     }
 
     fn topic(&self, queue: &str) -> String {
@@ -101,6 +100,11 @@ impl Kafka {
             *producer = self.clients.producer()?;
         }
         Ok(producer.clone())
+    }
+
+    /// Not kept, because its threads would wake many times a second for nothing.
+    fn admin(&self) -> Result<Closing<Admin>> {
+        self.clients.admin().map(Closing::new)
     }
 
     async fn call<T: Send + 'static>(
@@ -150,7 +154,8 @@ impl Queues for Kafka {
         let replication = TopicReplication::Fixed(self.settings.replication_factor.map_or(-1, i32::from));
         let new =
             TOPIC_CONFIG.iter().fold(NewTopic::new(&topic, 1, replication), |new, (key, value)| new.set(key, value));
-        outcome(self.admin.create_topics([&new], &admin_options()).await, Code::TopicAlreadyExists).map_err(failed)?;
+        outcome(self.admin()?.create_topics([&new], &admin_options()).await, Code::TopicAlreadyExists)
+            .map_err(failed)?;
         let started = Instant::now();
         while !self.has_leader(&topic).await? {
             if started.elapsed() > TIMEOUT {
@@ -173,7 +178,8 @@ impl Queues for Kafka {
 
     async fn read(&self, queue: &str, offset: u64) -> Result<Box<dyn Messages>> {
         let (consumer, topic) = (Arc::new(self.clients.consumer()?), self.topic(queue));
-        let reading = Reading { consumer: Some(consumer.clone()), clients: self.clients.clone(), topic: topic.clone() };
+        let reading =
+            Reading { consumer: Closing::new(consumer.clone()), clients: self.clients.clone(), topic: topic.clone() };
         self.call(format!("read the topic {topic}"), move || {
             // With the leader known, the first fetch need not wait for the next metadata refresh.
             consumer.fetch_metadata(Some(&topic), TIMEOUT)?;
@@ -201,21 +207,21 @@ impl Queues for Kafka {
             return Ok(offsets.start);
         }
         let failed = |error| self.clients.fault(&format!("delete from the topic {topic}"), error);
-        let deleting = self.admin.delete_records(&partition(&topic, before).map_err(failed)?, &admin_options());
+        let admin = self.admin()?;
+        let deleting = admin.delete_records(&partition(&topic, before).map_err(failed)?, &admin_options());
         deleting.await.and_then(|reply| answered_offset(&reply)).map_err(failed)?;
         Ok(before)
     }
 
     async fn delete(&self, queue: &str) -> Result<()> {
         let topic = self.topic(queue);
-        outcome(self.admin.delete_topics(&[&topic], &admin_options()).await, Code::UnknownTopicOrPartition)
+        outcome(self.admin()?.delete_topics(&[&topic], &admin_options()).await, Code::UnknownTopicOrPartition)
             .map_err(|error| self.clients.fault(&format!("delete the topic {topic}"), error))
     }
 }
 
 struct Reading {
-    /// Taken when this is dropped.
-    consumer: Option<Arc<Consumer>>,
+    consumer: Closing<Arc<Consumer>>,
     clients: Clients,
     topic: String,
 }
@@ -223,9 +229,8 @@ struct Reading {
 #[async_trait]
 impl Messages for Reading {
     async fn next(&mut self) -> Result<Message> {
-        let consumer = self.consumer.as_ref().ok_or_else(|| Fault::passing("the consumer is closed"))?;
         loop {
-            match consumer.recv().await {
+            match self.consumer.recv().await {
                 Ok(message) => {
                     let payload = Bytes::copy_from_slice(message.payload().unwrap_or_default());
                     return Ok(Message { offset: message.offset() as u64, payload });
@@ -235,13 +240,5 @@ impl Messages for Reading {
                 Err(error) => return Err(self.clients.fault(&format!("read the topic {}", self.topic), error)),
             }
         }
-    }
-}
-
-impl Drop for Reading {
-    fn drop(&mut self) {
-        // Closing a consumer blocks until its fetch returns.
-        let consumer = self.consumer.take();
-        std::thread::spawn(move || drop(consumer));
     }
 }

@@ -45,7 +45,8 @@ impl Batch {
 
     /// Whether `next` belongs here, and memory for it has been found.
     pub fn make_room(&mut self, next: &Piece, orders: &Orders, heaviest: usize) -> bool {
-        let (belongs, weight) = (!self.last().last && !next.first || follows(self.last(), next, orders), self.weight + weight(next));
+        let (belongs, weight) =
+            (!self.last().last && !next.first || follows(self.last(), next, orders), self.weight + weight(next));
         belongs && weight <= heaviest && self.reservation.try_grow_to(weight)
     }
 
@@ -57,7 +58,12 @@ impl Batch {
     /// Those to `tables`, which are ascending.
     pub fn changes(&self, tables: &[u32]) -> Vec<Change<'_>> {
         let mut changes = Vec::with_capacity(self.pieces.iter().map(|piece| piece.change_count).sum());
-        changes.extend(self.pieces.iter().flat_map(Piece::changes).filter(|change| tables.binary_search(&change.shape.table).is_ok()));
+        changes.extend(
+            self.pieces
+                .iter()
+                .flat_map(Piece::changes)
+                .filter(|change| tables.binary_search(&change.shape.table).is_ok()),
+        );
         changes
     }
 }

@@ -16,7 +16,10 @@ use super::{
 
 /// Larger batches are no faster, and keep their rows locked for longer.
 const HEAVIEST: usize = 24 << 20;
+/// A batch may have this much whatever the budget says.
 const LIGHTEST: usize = 1 << 20;
+/// Batches grow from here, so that a stream that starts behind a backlog shows at once whether it can move.
+const FIRST: usize = 48 << 10;
 
 pub enum Next {
     Batch(Arc<Batch>, Option<Ahead>),
@@ -29,6 +32,8 @@ pub struct Feed<'a> {
     orders: &'a Orders,
     memory: &'a Budget,
     heaviest: usize,
+    /// The most that the next batch may weigh.
+    allowance: usize,
     pub crew: Crew,
     started: VecDeque<(Arc<Batch>, Ahead)>,
     gathering: Option<Batch>,
@@ -38,7 +43,7 @@ impl<'a> Feed<'a> {
     pub fn new(follower: Follower, orders: &'a Orders, memory: &'a Budget, agents: usize, crew: Crew) -> Self {
         // One batch for each agent, one being gathered, and as much again as one for the stream itself.
         let heaviest = (memory.bytes() / (agents + 2)).clamp(LIGHTEST, HEAVIEST);
-        Self { follower, orders, memory, heaviest, crew, started: VecDeque::new(), gathering: None }
+        Self { follower, orders, memory, heaviest, allowance: FIRST, crew, started: VecDeque::new(), gathering: None }
     }
 
     /// Cancelling it loses nothing.
@@ -50,14 +55,19 @@ impl<'a> Feed<'a> {
             self.follower.ready().await?;
         }
         self.gather()?;
-        match self.gathering.take() {
-            Some(batch) => Ok(Next::Batch(batch.into(), None)),
+        match self.take_gathered() {
+            Some(batch) => Ok(Next::Batch(batch, None)),
             None => self.follower.next().await.map(Next::Event),
         }
     }
 
     /// Reads on while `work` is done on `head`. Later batches may be started on `live` tables.
-    pub async fn meanwhile<T>(&mut self, head: &Arc<Batch>, live: Option<&[u32]>, work: impl Future<Output = T>) -> Result<T> {
+    pub async fn meanwhile<T>(
+        &mut self,
+        head: &Arc<Batch>,
+        live: Option<&[u32]>,
+        work: impl Future<Output = T>,
+    ) -> Result<T> {
         tokio::select! {
             biased;
             done = work => Ok(done),
@@ -73,20 +83,29 @@ impl<'a> Feed<'a> {
                 continue;
             }
             let previous = self.started.back().map_or(head, |(batch, _)| batch);
-            let worth_it = |batch: &Batch| batch.weight >= self.heaviest / 2 && follows(previous.last(), batch.first(), self.orders);
+            let worth_it = |batch: &Batch| {
+                batch.weight >= self.allowance / 2
+                    && !self.memory.is_overdrawn()
+                    && follows(previous.last(), batch.first(), self.orders)
+            };
             let Some(live) = live.filter(|_| self.gathering.as_ref().is_some_and(worth_it)) else { return Ok(()) };
             let agent = self.crew.agent().await;
-            let batch = Arc::new(self.gathering.take().expect("it has been found worth starting"));
+            let batch = self.take_gathered().expect("it has been found worth starting");
             let earlier = self.started.iter().map(|(batch, _)| batch).chain([head]).cloned().collect();
             self.started.push_back((batch.clone(), Ahead::start(agent, batch, earlier, live.to_vec())));
         }
+    }
+
+    fn take_gathered(&mut self) -> Option<Arc<Batch>> {
+        self.allowance = (self.allowance * 3 / 2).min(self.heaviest);
+        self.gathering.take().map(Arc::new)
     }
 
     /// Adds the pieces that are here. Returns whether something is left that does not go with them.
     fn gather(&mut self) -> Result<bool> {
         while let Some(event) = self.follower.peek()? {
             let Event::Piece(piece) = event else { return Ok(true) };
-            if self.gathering.as_mut().is_some_and(|batch| !batch.make_room(piece, self.orders, self.heaviest)) {
+            if self.gathering.as_mut().is_some_and(|batch| !batch.make_room(piece, self.orders, self.allowance)) {
                 return Ok(true);
             }
             match (self.follower.pop(), &mut self.gathering) {

@@ -50,7 +50,7 @@ impl Delivery<'_> {
             self.commit().await?;
             let messages = self.queues.read(&queue, self.load_offset).await?;
             let _memory = self.memory.take(self.queues.bytes_per_reader());
-self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, _memory });
+            self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, _memory });
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt:
             self.load_offset = message.offset + 1;
             taken += 1;
             let has_room = taken < ENTRIES_PER_COMMIT && memory.try_grow_to((taken + 1) * ENTRY_BYTES);
-if let Some(intake) = self.intake.as_mut().filter(|_| has_room) {
+            if let Some(intake) = self.intake.as_mut().filter(|_| has_room) {
                 next = intake.next().now_or_never().transpose()?;
             }
         }

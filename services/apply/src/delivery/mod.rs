@@ -11,7 +11,10 @@ mod feed;
 mod intake;
 mod transactions;
 
-use std::{ops::{Deref, DerefMut}, time::Duration};
+use std::{
+    ops::{Deref, DerefMut},
+    time::Duration,
+};
 
 use futures_util::future::OptionFuture;
 use millrace_model::{Budget, Fault, Result, report::Phase};
@@ -31,7 +34,7 @@ const QUIET: Duration = Duration::from_secs(1);
 /// How soon commits are made durable, and how long agents without work keep their connections.
 const TIDY_AFTER: Duration = Duration::from_secs(3);
 /// A frame that is being read, and a connection's buffers.
-const STREAM_BYTES: usize = 2 << 20;
+pub const STREAM_BYTES: usize = 2 << 20;
 
 /// The agent whose turn it is. There is none while the turn passes from one to the next.
 struct Lead(Option<Agent>);
@@ -112,7 +115,7 @@ impl<'a> Delivery<'a> {
             needed: watch::Sender::new(ledger.needed_from()),
             ledger,
             rewind: false,
- unsynced: false,
+            unsynced: false,
             stalled: false,
             intake: None,
             load_offset,
@@ -122,7 +125,7 @@ impl<'a> Delivery<'a> {
                 transactions: counter(Metric::AppliedTransactions),
                 changes: counter(Metric::AppliedChanges),
                 ahead: counter(Metric::BatchesAhead),
- given_up: counter(Metric::BatchesGivenUp),
+                given_up: counter(Metric::BatchesGivenUp),
                 rows: counter(Metric::LoadedRows),
                 conflicts: counter(Metric::Conflicts),
             },
@@ -140,7 +143,6 @@ impl<'a> Delivery<'a> {
     pub async fn run(&mut self) -> Result<()> {
         let queue = self.stream.stream_queue(&self.store.installation);
         self.queues.create(&queue).await?;
-        let _own = self.memory.take(STREAM_BYTES + self.queues.bytes_per_reader());
         let (mut quiet_at, mut tidy_at) = (Some(Instant::now() + QUIET), None);
         let mut feed = self.open_feed(&queue).await?;
         loop {
@@ -181,7 +183,8 @@ impl<'a> Delivery<'a> {
 
     async fn open_feed(&mut self, queue: &str) -> Result<Feed<'a>> {
         (self.rewind, self.stalled) = (false, false);
-        let (follower, agents) = (Follower::open(self.queues, queue, self.ledger.cursor()).await?, self.stream.settings.agents.get());
+        let (follower, agents) =
+            (Follower::open(self.queues, queue, self.ledger.cursor()).await?, self.stream.settings.agents.get());
         let crew = Crew::new(self.stream.name(), agents, self.sink.recruit());
         Ok(Feed::new(follower, &self.stream.orders, self.memory, agents, crew))
     }

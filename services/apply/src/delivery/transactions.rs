@@ -3,7 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use millrace_model::{
-    Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict, report::Phase,
+    Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
+    report::Phase,
 };
 use millrace_schedule::{Durability, Refusal, Settled};
 use millrace_wire::{Event, Item, Piece};
@@ -71,7 +72,8 @@ impl Delivery<'_> {
         let header = piece.header;
         let is_checked = header.sequence > 0 && self.ledger.is_new(header.position);
         if let Some(expected) = self.ledger.next_sequence().filter(|next| is_checked && *next != header.sequence) {
-            let why = format!("there is a gap in its numbers: transaction {} came where {expected} was due", header.sequence);
+            let why =
+                format!("there is a gap in its numbers: transaction {} came where {expected} was due", header.sequence);
             self.ledger.lose(header.position, why);
         }
     }
@@ -225,7 +227,8 @@ impl Delivery<'_> {
             }
         }
         // Markers and loads are promises to others, and the store forgets orders that have been carried out.
-        let is_routine = is_plain(last, &self.stream.orders) && self.ledger.phase() == Phase::Live && self.open_conflict.is_none();
+        let is_routine =
+            is_plain(last, &self.stream.orders) && self.ledger.phase() == Phase::Live && self.open_conflict.is_none();
         self.commit_with(if is_routine { Durability::Later } else { Durability::Now }).await?;
         self.counters.transactions.add(self.ledger.progress().sequence.saturating_sub(before));
         self.counters.changes.add(changes);

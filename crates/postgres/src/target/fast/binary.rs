@@ -109,7 +109,9 @@ mod tests {
     fn only_the_spelling_of_the_source_is_taken() {
         assert_eq!(microseconds(b"2000-01-01 00:00:01.5+00"), Some(1_500_000));
         assert_eq!(microseconds(b"1999-12-31 23:59:59"), Some(-1_000_000));
-        for other in ["2000-01-01 00:00:00+01", "2000-01-01 00:00:00.1234567", "2000-01-01", "9999999-01-01 00:00:00", "now", ""] {
+        for other in
+            ["2000-01-01 00:00:00+01", "2000-01-01 00:00:00.1234567", "2000-01-01", "9999999-01-01 00:00:00", "now", ""]
+        {
             assert_eq!(microseconds(other.as_bytes()), None, "{other}");
         }
     }

@@ -4,7 +4,10 @@ use bytes::{BufMut, Bytes, BytesMut};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use super::{binary::Form, sets::SetRow, sql::Input};
-use crate::{sql::BINARY_COPY_HEADER, target::{copy::PIECE_BYTES, plan::Plan}};
+use crate::{
+    sql::BINARY_COPY_HEADER,
+    target::{copy::PIECE_BYTES, plan::Plan},
+};
 
 /// One input of all rows, as a `text[]`.
 pub struct Array<'r>(pub &'r [SetRow<'r, 'r>], pub Input);
@@ -18,7 +21,9 @@ impl std::fmt::Debug for Array<'_> {
 impl ToSql for Array<'_> {
     fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
         let (Self(rows, input), dimensions, may_hold_nulls, lower_bound) = (self, 1, 1, 1);
-        [dimensions, may_hold_nulls, Type::TEXT.oid(), rows.len() as u32, lower_bound].into_iter().for_each(|word| out.put_u32(word));
+        [dimensions, may_hold_nulls, Type::TEXT.oid(), rows.len() as u32, lower_bound]
+            .into_iter()
+            .for_each(|word| out.put_u32(word));
         for row in *rows {
             let copies;
             let text = match *input {

@@ -51,7 +51,8 @@ impl Target {
         if plans().any(|plan| plan.is_watched()) {
             return None;
         }
-        let mut by_table: HashMap<u32, Vec<Change<'a>>> = tables.iter().map(|table| (table.shape.table, Vec::with_capacity(table.count))).collect();
+        let mut by_table: HashMap<u32, Vec<Change<'a>>> =
+            tables.iter().map(|table| (table.shape.table, Vec::with_capacity(table.count))).collect();
         for change in changes {
             by_table.get_mut(&change.shape.table)?.push(*change);
         }
@@ -86,7 +87,8 @@ impl Target {
         for (table, set) in others {
             statements.extend(set.statements().map(|rows| self.write_rows(*table, &set.kind, rows)));
         }
-        let (opened, results, plans_hold) = join3(self.steer(open), join_all(statements), self.plans_hold(tables)).await;
+        let (opened, results, plans_hold) =
+            join3(self.steer(open), join_all(statements), self.plans_hold(tables)).await;
         opened?;
         for result in results {
             if !result? {
@@ -107,7 +109,9 @@ impl Target {
     /// In one round trip.
     async fn prepare_sets(&mut self, work: &[(u32, Set<'_, '_>)]) -> Result<()> {
         let mut lacking = Vec::new();
-        for (table, Set { kind, .. }) in work.iter().filter(|(table, set)| !self.plans[table].fast.contains_key(&set.kind)) {
+        for (table, Set { kind, .. }) in
+            work.iter().filter(|(table, set)| !self.plans[table].fast.contains_key(&set.kind))
+        {
             let (client, plan) = (&self.client, &self.plans[table].plan);
             lacking.push(async move {
                 let (sql, inputs) = sql::statement(plan, kind);

@@ -86,4 +86,3 @@ pub fn sets<'n, 'a>(plan: &Plan, net: &'n Net<'a>, copy_from: usize) -> Option<V
     sets.retain(|set| !set.rows.is_empty());
     Some(sets)
 }
-
