@@ -39,10 +39,13 @@ pub fn lap(stage: &Stage, contender: &mut dyn Contender, round: u32) -> Lap {
 }
 
 pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
-    let transactions = (workload.transactions as f64 * setting("SIZE").unwrap_or(1.0)).ceil() as u64;
+    let transactions = workload.scaled(setting("SIZE").unwrap_or(1.0));
     let changes = transactions * workload.changes_each;
     println!("\n{}: {transactions} transactions, {changes} row changes", workload.title);
     let source = workload.source(stage);
+    for absent in stage.peers.iter().filter(|peer| !peers.contains(peer)) {
+        println!("  not in this race: {}", absent.title());
+    }
     let peers = peers.iter().filter(|peer| stage.peers.contains(peer));
     let mut field: Vec<(&str, Box<dyn Contender>, Vec<Lap>)> =
         peers.map(|peer| (peer.title(), peer.enter(stage, &source), Vec::new())).collect();
@@ -57,7 +60,7 @@ pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
             let lap = lap(stage, &mut **contender, round);
             match contender.end() {
                 End::Target(target) => assert!(target.contents() == contents, "{name} differs from the source"),
-                End::Records(records) => assert!(records >= u64::from(round) * (changes + 1), "{name} lacks changes"),
+                End::Records(records) => assert_eq!(records, u64::from(round) * (changes + 1), "the records of {name}"),
             }
             println!("  round {round}, {name}: {:.2} s (CPU seconds: {})", lap.seconds, list(lap.cpu.clone(), 2));
             laps.push(lap);

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use millrace_rig::Database;
@@ -11,6 +11,7 @@ use crate::{
     contenders::{Contender, End, Millrace, Peer},
     hops, median, quantile,
     stage::{Stage, setting},
+    usage::peaks,
     workload::start_pgbench,
 };
 
@@ -37,7 +38,9 @@ fn watch(stage: &Stage, source: &Database, target: &Database) -> Vec<f64> {
         reader.batch_execute("SET enable_seqscan = off; SET plan_cache_mode = force_generic_plan").await.unwrap();
         let look = reader.prepare("SELECT id, at FROM probe WHERE id > $1").await.unwrap();
         let mut writer = start_pgbench(pgbench, Some(WRITE));
+        let started = Instant::now();
         while took.len() < count {
+            assert!(started.elapsed().as_secs_f64() < 1.1 * f64::from(SECONDS), "the rate was not kept");
             let rows = reader.query(&look, &[&upto]).await.unwrap();
             let now = UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
             let new = rows.iter().filter(|row| beyond.insert(row.get::<_, i64>(0)));
@@ -80,6 +83,7 @@ pub fn run(stage: &Stage) {
             contender.drain(round);
             let End::Target(target) = contender.end() else { unreachable!("both have a target") };
             record(name, watch(stage, source, target));
+            println!("    peak memory: {}", peaks(&contender.processes()));
             contender.hold();
         }
     }

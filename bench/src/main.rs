@@ -54,7 +54,8 @@ fn main() {
 fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
     let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
-    values[((values.len() - 1) as f64 * share).round() as usize]
+    let at = (values.len() - 1) as f64 * share;
+    values[at.floor() as usize].midpoint(values[at.ceil() as usize])
 }
 
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {

@@ -29,6 +29,11 @@ impl Workload {
         source
     }
 
+    /// A number of transactions that the clients can share evenly.
+    pub fn scaled(&self, size: f64) -> u64 {
+        ((self.transactions as f64 * size).ceil() as u64).next_multiple_of(CLIENTS.min(self.transactions))
+    }
+
     pub fn commit(&self, source: &Database, transactions: u64, round: u32) {
         (self.write)(source, transactions);
         // Hint bits are set and written out now, so that nobody's time includes that.

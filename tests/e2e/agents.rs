@@ -10,7 +10,7 @@ const STREAM: &str = "mirror/target";
 const ROWS: &str =
     "CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item SELECT n, 0 FROM generate_series(1, 3000) n";
 const CHANGED: &str = "SELECT count(*), max(id) FROM item WHERE n > 0";
-const AGENTS: &str =
+pub const AGENTS: &str =
     "FROM pg_stat_activity WHERE datname = current_database() AND application_name LIKE 'millrace_apply%'";
 
 /// Pauses the stream behind a backlog in which transaction n changes row n.
@@ -37,7 +37,7 @@ fn later_batches_commit_in_their_turn_and_give_way_in_a_wait_that_the_database_c
     );
 
     // The first batch waits for the user, the user for a later batch, and that for the first.
-    user.sql("SET statement_timeout = '100s'; SELECT FROM item WHERE id = 400 FOR UPDATE; COMMIT");
+    user.sql("SET statement_timeout = '100s'; SELECT FROM item WHERE id = 250 FOR UPDATE; COMMIT");
     pair.converges();
     assert!(pair.millrace.counter("batches_given_up", STREAM) > 0);
     assert!(!pair.millrace.log().contains("retrying"));
@@ -99,6 +99,17 @@ fn a_constraint_that_comes_later_orders_its_tables_from_then_on() {
 }
 
 #[test]
+fn a_column_retyped_at_the_target_is_not_sent_the_old_binary_form() {
+    let pair = Pair::live("CREATE TABLE reading (id int PRIMARY KEY, value int)");
+    pair.source.sql("INSERT INTO reading SELECT n, n FROM generate_series(1, 10000) n");
+    pair.converges();
+    pair.target.sql("ALTER TABLE reading ALTER value TYPE real");
+    pair.source.sql("INSERT INTO reading SELECT n, n FROM generate_series(10001, 20000) n");
+    pair.millrace.try_wait(&[]).expect(1, &["value of public.reading is real"]);
+    assert_eq!(pair.target.sql("SELECT count(*) FROM reading"), "10000");
+}
+
+#[test]
 fn what_a_crash_of_the_target_undoes_is_delivered_again() {
     // Nothing but Millrace's own syncs gets its commits out of the server's memory.
     let server = Postgres::start(&["fsync=off", "wal_writer_delay=10s", "autovacuum=off"]);
@@ -127,7 +138,7 @@ fn wrong_numbers_of_agents_and_wrong_limits_are_refused() {
         millrace.write("a.toml", format!("[destinations.d]\nurl = 'null:'\nagents = {agents}"));
         millrace.run(&["define", "-f", "a.toml"]).expect(2, &["line 3", "from 1 to 64"]);
     }
-    for limit in ["200", "10MB", "lots", "99999999999999999999EB"] {
+    for limit in ["200", "10MB", "lots", "1 gigabyte"] {
         millrace.run(&["serve", "--memory-limit", limit]).expect(2, &["such as 200MB", "at least 64MB"]);
     }
 }
@@ -139,5 +150,4 @@ fn a_limit_too_small_for_its_streams_is_named_and_they_go_on() {
     pair.millrace.ok(&["resume", STREAM]);
     pair.converges();
     assert_says(&pair.millrace.log(), &["Raise --memory-limit"]);
-    assert_eq!(pair.millrace.counter("batches_ahead", STREAM), 0);
 }

@@ -50,7 +50,7 @@ fn steps_lose_and_repeat_nothing_through_kills() {
 
 #[test]
 fn a_source_that_refuses_a_step_is_streamed_from() {
-    let (server, mut pair) = behind(&["temp_file_limit=0", "work_mem=64kB"]);
+    let (server, mut pair) = behind(&["temp_file_limit=0", "work_mem=1MB"]);
     pair.millrace.restart("mirror");
     pair.converges();
     let said: &[&str] = if takes_steps(&server) { &["a backlog is streamed", "temp_file_limit"] } else { &[] };

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use millrace_rig::{Database, until};
 
-use crate::{Pair, TARGETS, force_exact_path, privileges::plain_role};
+use crate::{Pair, TARGETS, agents::AGENTS, force_exact_path, privileges::plain_role};
 
 const TABLES: &str = "
     CREATE TABLE parent (id int PRIMARY KEY, code int UNIQUE, body text, n int);
@@ -82,7 +82,7 @@ fn swap(table: &str, column: &str, a: u8, b: u8) -> String {
 
 #[test]
 fn every_path_and_number_of_agents_ends_equal_and_shows_only_states_of_the_source() {
-    const TRANSACTIONS: u64 = 120;
+    const TRANSACTIONS: u64 = 200;
     let (exact, unprivileged) = (TARGETS.database(), TARGETS.database());
     let pair = Pair::live(TABLES);
     let urls = [
@@ -111,21 +111,29 @@ fn every_path_and_number_of_agents_ends_equal_and_shows_only_states_of_the_sourc
             .map(|(name, url)| format!("destinations.{name} = {{ url = '{url}', agents = {agents} }}\n"));
         pair.millrace.define(&destinations.concat(), &[]).expect(0, &[]);
         // Paused, the transactions come in batches side by side; flowing, in many small ones.
-        pair.millrace.ok(&[if seed < 10 { "pause" } else { "resume" }, "mirror"]);
+        let paused = seed < 9;
+        pair.millrace.ok(&[if paused { "pause" } else { "resume" }, "mirror"]);
         let ahead = || pair.millrace.counter("batches_ahead", "mirror/target");
         let before = ahead();
         pair.source.sql(&transactions.collect::<String>());
         until("all is routed", || {
             pair.millrace.stream("mirror/target")["routed_sequence"] == (seed + 1) * TRANSACTIONS
         });
-        pair.millrace.ok(&["resume", "mirror"]);
+        if paused {
+            // The first batch is kept waiting until every agent has one.
+            let mut holder = pair.target.session();
+            holder.sql(&format!("BEGIN; INSERT INTO state VALUES ({})", seed * TRANSACTIONS + 1));
+            pair.millrace.ok(&["resume", "mirror"]);
+            pair.target.until(&format!("SELECT count(*) = {agents} {AGENTS}"));
+            holder.sql("ROLLBACK");
+        }
         pair.millrace.wait();
         targets.iter().for_each(|target| target.assert_equals(&pair.source));
         assert!(agents > 1 || ahead() == before);
     };
     std::thread::scope(|scope| {
         let readers = targets.map(|target| scope.spawn(|| audit(target, &over)));
-        let ran = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (0..14).for_each(run)));
+        let ran = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| (0..12).for_each(run)));
         over.store(true, Relaxed);
         assert!(ran.is_ok() && readers.into_iter().all(|reader| reader.join().unwrap() > 10));
     });

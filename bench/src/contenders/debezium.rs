@@ -6,7 +6,7 @@ use millrace_rig::{Database, output, until};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use serde_json::json;
 
-use super::{Contender, End, Peer, publish};
+use super::{Contender, End, Peer, advance_slot, publish};
 use crate::{
     stage::{Stage, time},
     usage::Named,
@@ -16,6 +16,7 @@ pub struct Debezium<'a> {
     stage: &'a Stage,
     /// Of its connector, slot and publication, and the start of its topics' names.
     name: String,
+    source: Database,
     observer: BaseConsumer,
 }
 
@@ -30,7 +31,12 @@ impl<'a> Debezium<'a> {
             "slot.name": name, "publication.name": name, "topic.prefix": name, "tombstones.on.delete": "false",
             "max.batch.size": "8192", "max.queue.size": "32768", "poll.interval.ms": "10",
         });
-        let debezium = Self { stage, name, observer: stage.kafka_client().create().unwrap() };
+        let debezium = Self {
+            stage,
+            name,
+            source: source.server.existing(&source.name),
+            observer: stage.kafka_client().create().unwrap(),
+        };
         output(debezium.request("PUT", "config").args(["--json", &config.to_string()]));
         source.until(&format!("SELECT active FROM pg_replication_slots WHERE slot_name = '{}'", debezium.name));
         // It keeps a position only once it has sent something.
@@ -63,8 +69,7 @@ impl<'a> Debezium<'a> {
 impl Contender for Debezium<'_> {
     fn hold(&mut self) {
         output(&mut self.request("PUT", "stop"));
-        let active = format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{}'", self.name);
-        self.stage.sources.existing("postgres").until(&active);
+        advance_slot(&self.source, &self.name);
     }
 
     fn drain(&mut self, _: u32) -> f64 {

@@ -14,7 +14,7 @@ use millrace_rig::Database;
 use millrace_schedule::net::{self, Values};
 use tokio_postgres::{Client, types::ToSql};
 
-use super::{Contender, End, Peer, copy, publish};
+use super::{Contender, End, Peer, advance_slot, copy, publish};
 use crate::stage::Stage;
 
 const CHANGES_PER_COMMIT: usize = 20_000;
@@ -113,7 +113,7 @@ fn statements(logs: Logs) -> Vec<Statement> {
 
 async fn write(client: &Client, commits: &[Vec<Statement>]) {
     client
-        .batch_execute("SET synchronous_commit = off; SET jit = off; SET plan_cache_mode = force_generic_plan")
+        .batch_execute("SET synchronous_commit = off; SET jit = off; SET default_toast_compression = lz4; SET plan_cache_mode = force_generic_plan")
         .await
         .unwrap();
     for statements in commits {
@@ -137,7 +137,7 @@ async fn write(client: &Client, commits: &[Vec<Statement>]) {
 
 impl Contender for Limit<'_> {
     fn hold(&mut self) {
-        self.source.sql(&format!("SELECT pg_replication_slot_advance('{}', pg_current_wal_lsn())", self.slot));
+        advance_slot(&self.source, &self.slot);
         self.commits.clear();
     }
 

@@ -35,7 +35,7 @@ pub trait Contender {
 
     fn end(&self) -> End<'_>;
 
-    /// Those that it needs besides the two database servers.
+    /// Those of its own that are running.
     fn processes(&self) -> Vec<Named> {
         Vec::new()
     }
@@ -87,6 +87,12 @@ fn publish(source: &Database, peer: Peer) -> String {
         "SELECT 'CREATE PUBLICATION {name} FOR TABLE ' || string_agg(tablename, ', ') FROM pg_tables WHERE schemaname = 'public' \\gexec"
     ));
     name
+}
+
+/// Once its reader has stopped, so that the next round has none of this one's log to read again.
+fn advance_slot(source: &Database, slot: &str) {
+    source.until(&format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{slot}'"));
+    source.sql(&format!("SELECT pg_replication_slot_advance('{slot}', pg_current_wal_flush_lsn());").repeat(2));
 }
 
 /// A new target with the source's tables and rows.

@@ -1,7 +1,7 @@
 //! A process's one budget of memory.
 //!
-//! Each worker takes the little without which it cannot move, and asks for whatever would only make
-//! it faster. Nobody waits for memory, so a stream that is stuck with its share holds up no other:
+//! Part of it is kept for what each stream needs in any case. The rest is spent on larger batches and
+//! more of them. Nobody waits for memory, so a stream that is stuck with its share holds up no other:
 //! those go on with smaller batches, and what they cannot take yet stays in the queue or at the source.
 
 use std::sync::{
@@ -14,13 +14,14 @@ const OWN_BYTES: usize = 40_000_000;
 
 #[derive(Clone)]
 pub struct Budget {
-    limit: usize,
-    taken: Arc<AtomicUsize>,
+    bytes: usize,
+    kept: Arc<AtomicUsize>,
+    spent: Arc<AtomicUsize>,
 }
 
 /// Given back when it is dropped.
 pub struct Reservation {
-    budget: Budget,
+    account: Arc<AtomicUsize>,
     bytes: usize,
 }
 
@@ -28,41 +29,54 @@ impl Budget {
     pub const SMALLEST: usize = 64_000_000;
 
     pub fn new(limit: usize) -> Self {
-        Self { limit: limit.saturating_sub(OWN_BYTES), taken: Arc::default() }
+        Self { bytes: limit.saturating_sub(OWN_BYTES), kept: Arc::default(), spent: Arc::default() }
     }
 
-    /// What all workers together may have.
-    pub fn bytes(&self) -> usize {
-        self.limit
+    /// What all batches together may have. Idle streams do not use what is kept for them, so they cannot take it all.
+    pub fn spendable(&self) -> usize {
+        self.bytes.saturating_sub(self.kept.load(Relaxed)).max(self.bytes / 4)
+    }
+
+    /// By how much the limit would be passed if every stream were busy.
+    pub fn shortfall(&self) -> usize {
+        (self.kept.load(Relaxed) + self.spendable()).saturating_sub(self.bytes)
     }
 
     pub fn is_overdrawn(&self) -> bool {
-        self.taken.load(Relaxed) > self.limit
+        self.spent.load(Relaxed) > self.spendable()
     }
 
-    /// Never refused.
+    pub fn keep(&self, bytes: usize) -> Reservation {
+        Reservation::new(&self.kept, bytes)
+    }
+
+    /// Spends what work cannot do without, whether the budget has it or not.
     pub fn take(&self, bytes: usize) -> Reservation {
-        self.taken.fetch_add(bytes, Relaxed);
-        Reservation { budget: self.clone(), bytes }
+        Reservation::new(&self.spent, bytes)
     }
-}
 
-impl Reservation {
-    /// Grows to at least `bytes`, unless the budget lacks them.
-    pub fn try_grow_to(&mut self, bytes: usize) -> bool {
-        let (Budget { limit, taken }, more) = (&self.budget, bytes.saturating_sub(self.bytes));
-        let granted = more == 0
-            || taken.fetch_update(Relaxed, Relaxed, |taken| taken.checked_add(more).filter(|sum| sum <= limit)).is_ok();
+    /// Grows what was taken to at least `bytes`, unless the budget lacks them.
+    pub fn try_grow(&self, taken: &mut Reservation, bytes: usize) -> bool {
+        let (more, most) = (bytes.saturating_sub(taken.bytes), self.spendable());
+        let add = |spent: usize| spent.checked_add(more).filter(|sum| *sum <= most);
+        let granted = more == 0 || taken.account.fetch_update(Relaxed, Relaxed, add).is_ok();
         if granted {
-            self.bytes += more;
+            taken.bytes += more;
         }
         granted
     }
 }
 
+impl Reservation {
+    fn new(account: &Arc<AtomicUsize>, bytes: usize) -> Self {
+        account.fetch_add(bytes, Relaxed);
+        Self { account: account.clone(), bytes }
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.budget.taken.fetch_sub(self.bytes, Relaxed);
+        self.account.fetch_sub(self.bytes, Relaxed);
     }
 }
 
@@ -74,12 +88,19 @@ mod tests {
     fn what_one_takes_another_lacks_until_it_is_given_back() {
         let budget = Budget::new(OWN_BYTES + 100);
         let (mut first, mut second) = (budget.take(10), budget.take(10));
-        assert!(first.try_grow_to(90) && !second.try_grow_to(11));
-        let needed = budget.take(50);
-        assert!(second.try_grow_to(10));
+        assert!(budget.try_grow(&mut first, 90) && !budget.try_grow(&mut second, 11));
+        let kept = budget.keep(50);
+        assert!(budget.is_overdrawn() && budget.try_grow(&mut second, 10));
         drop(first);
-        assert!(second.try_grow_to(50) && !second.try_grow_to(51));
-        drop(needed);
-        assert!(second.try_grow_to(100));
+        assert!(budget.try_grow(&mut second, 50) && !budget.try_grow(&mut second, 51));
+        drop(kept);
+        assert!(budget.try_grow(&mut second, 100));
+    }
+
+    #[test]
+    fn many_streams_leave_a_quarter_to_spend_and_show_the_shortfall() {
+        let budget = Budget::new(OWN_BYTES + 100);
+        let _kept = budget.keep(90);
+        assert_eq!((budget.spendable(), budget.shortfall()), (25, 15));
     }
 }

@@ -4,6 +4,7 @@ use millrace_model::{Fault, Result};
 use sqlx::postgres::PgDatabaseError;
 
 pub(crate) const UNIQUE_VIOLATION: &str = "23505";
+pub(crate) const UNSUPPORTED: &str = "0A000";
 pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
 

@@ -105,16 +105,18 @@ impl Marks {
 pub struct Footprint {
     marks: HashSet<u64>,
     total: bool,
+    /// Those by which the marks were made.
+    orders: Orders,
 }
 
 impl Footprint {
     pub fn of(changes: &[Change<'_>], orders: &Orders) -> Self {
-        let mut footprint = Self::default();
+        let mut footprint = Self { orders: orders.clone(), ..Self::default() };
         footprint.marks.reserve(changes.len());
         let mut marks = Marks::default();
         for change in changes {
             if !marks.read(change, orders) {
-                return Self { marks: HashSet::default(), total: true };
+                return Self { total: true, ..Self::default() };
             }
             footprint.marks.extend(&marks.leaves);
         }
@@ -129,6 +131,11 @@ impl Footprint {
 /// For each change, whether it must wait until the `earlier` batches have committed.
 pub fn held_back(changes: &[Change<'_>], orders: &Orders, earlier: &[&Footprint]) -> Vec<bool> {
     let (mut held, mut marks) = (Footprint::default(), Marks::default());
+    // A table has gained or lost a constraint in between, so the marks do not compare.
+    let differs = |footprint: &&Footprint| {
+        orders.iter().any(|(table, order)| footprint.orders.get(table).is_some_and(|had| had != order))
+    };
+    held.total = earlier.iter().any(differs);
     let is_held = |change| {
         held.total |= !marks.read(change, orders);
         let is_held = held.holds_back(&marks) || earlier.iter().any(|footprint| footprint.holds_back(&marks));
@@ -237,6 +244,8 @@ mod tests {
             !waits((0, insert), (0, insert)) && !waits((0, delete), (1, delete)) && !waits((2, insert), (0, insert))
         );
         assert!(waits((0, insert), (0, delete)) && waits((0, delete), (0, insert)) && waits((2, insert), (3, insert)));
+        let before_the_constraint = Footprint::of(&[change((2, insert))], &Orders::from_iter([(2, Order::ByTable)]));
+        assert_eq!(held_back(&[change((2, delete))], &orders, &[&before_the_constraint]), [true]);
         for total in [(4, insert), (5, insert), (1, Op::Truncate)] {
             assert!(waits(total, (0, insert)) && waits((0, insert), total));
         }

@@ -1,13 +1,6 @@
 //! A running process, as the store knows it: alive, and up to date with the plan.
 
-use std::{
-    convert::Infallible,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use millrace_model::{Budget, Fault, Id, Result, Secrets};
 use millrace_postgres::Explain;
@@ -41,8 +34,6 @@ pub struct Node {
     pub scope: Scope,
     pub secrets: Arc<dyn Secrets>,
     pub memory: Budget,
-    /// What its services keep of that for good.
-    kept: Arc<AtomicUsize>,
     pub(crate) name: String,
     plan: watch::Receiver<Arc<Plan>>,
 }
@@ -74,7 +65,7 @@ impl Node {
                 () = presence.plan.closed() => {}
             }
         });
-        Ok(Self { store, scope, secrets, memory, kept: Arc::default(), name, plan })
+        Ok(Self { store, scope, secrets, memory, name, plan })
     }
 
     pub fn plan(&self) -> Arc<Plan> {
@@ -98,9 +89,9 @@ impl Node {
     pub async fn keep_memory(&self, needed: impl Fn(&Plan) -> usize) -> Infallible {
         loop {
             let bytes = needed(&self.plan());
-            let _reservation = self.memory.take(bytes);
-            let lacking = (self.kept.fetch_add(bytes, Relaxed) + bytes).saturating_sub(self.memory.bytes());
-            if lacking > 0 {
+            let _reservation = self.memory.keep(bytes);
+            let lacking = self.memory.shortfall();
+            if bytes > 0 && lacking > 0 {
                 tracing::warn!(
                     "when all its streams are busy, this process may pass its memory limit by {} MB. Raise --memory-limit, \
                      or share the work among processes with --source and --destination.",
@@ -108,7 +99,6 @@ impl Node {
                 );
             }
             self.plan_where(|plan| needed(plan) != bytes).await;
-            self.kept.fetch_sub(bytes, Relaxed);
         }
     }
 }

@@ -33,7 +33,7 @@ impl Unreadable {
 }
 
 pub(crate) fn seal(epoch: u64, payload: &[u8]) -> Vec<Vec<u8>> {
-    let compressed = lz4_flex::compress_prepend_size(payload);
+    let compressed = compress(payload);
     let fragments = compressed.chunks(LARGEST_MESSAGE - HEADER);
     let count = fragments.len() as u32;
     let message = |(index, fragment): (usize, &[u8])| {
@@ -50,6 +50,24 @@ pub(crate) fn seal(epoch: u64, payload: &[u8]) -> Vec<Vec<u8>> {
         out
     };
     fragments.enumerate().map(message).collect()
+}
+
+/// Where a sample hardly shrinks, the payload becomes one run of literals, which any LZ4 reader takes.
+fn compress(payload: &[u8]) -> Vec<u8> {
+    const SAMPLE: usize = 16 << 10;
+    /// A run's length: this much in its token, then 255 in each further byte but the last.
+    const IN_TOKEN: usize = 15;
+    let is_dense = |sample: &[u8]| lz4_flex::compress(sample).len() > SAMPLE * 9 / 10;
+    if payload.len() < 8 * SAMPLE || !is_dense(&payload[payload.len() / 2..][..SAMPLE]) {
+        return lz4_flex::compress_prepend_size(payload);
+    }
+    let (mut out, rest) = (Vec::with_capacity(payload.len() + payload.len() / 128), payload.len() - IN_TOKEN);
+    out.put_u32_le(payload.len() as u32);
+    out.put_u8((IN_TOKEN as u8) << 4);
+    out.put_bytes(255, rest / 255);
+    out.put_u8((rest % 255) as u8);
+    out.put_slice(payload);
+    out
 }
 
 pub(crate) struct Opened {
@@ -119,4 +137,18 @@ fn decompress(compressed: &[u8]) -> Result<Bytes, Unreadable> {
         return Err(Unreadable::Damaged);
     }
     lz4_flex::decompress(block, size).map(Bytes::from).map_err(|_| Unreadable::Damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_that_does_not_shrink_comes_back_whatever_its_length() {
+        let mut noise = vec![0; 140_000];
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        for length in 139_700..140_000 {
+            assert_eq!(decompress(&compress(&noise[..length])).unwrap(), noise[..length]);
+        }
+    }
 }

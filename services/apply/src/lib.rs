@@ -21,7 +21,7 @@ pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let each = delivery::STREAM_BYTES + queues.bytes_per_reader();
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
-        never = node.keep_memory(|plan| each * list(plan).len()) => never,
+        never = node.keep_memory(|plan| each * list(plan).iter().filter(|work| is_running(plan, work)).count()) => never,
         never = supervise(node.clone(), Service::Apply, &list, run) => never,
     }
 }
@@ -32,6 +32,10 @@ pub async fn serve_removals(node: Node) -> Infallible {
         |plan: &Plan| plan.streams.iter().filter(|stream| stream.ending && !stream.target_cleared).map(work).collect();
     let worker_node = node.clone();
     supervise(node, Service::Apply, list, move |lease| worker::clear(worker_node.clone(), lease)).await
+}
+
+fn is_running(plan: &Plan, work: &Work) -> bool {
+    plan.stream(&work.id).is_some_and(|stream| !stream.orders.paused)
 }
 
 fn work(stream: &StreamPlan) -> Work {

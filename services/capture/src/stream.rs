@@ -32,10 +32,16 @@ const IDLE_PROGRESS_EVERY: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_millis(100);
 const PING_AFTER: Duration = Duration::from_secs(10);
 const SILENT_AFTER: Duration = Duration::from_secs(90);
+/// Longer than the source lets a step's statements run.
+const LONGEST_STEP: Duration = Duration::from_secs(400);
 /// With this many frames unsent, reading waits, and so does the source.
 const MOST_UNSENT: usize = 4;
 /// Those frames, the ones being made and sent, what has been read, and the chunks of loads.
 pub const SOURCE_BYTES: usize = 12 << 20;
+
+fn silent() -> Fault {
+    Fault::passing("the source has fallen silent")
+}
 
 pub async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, start: Start) -> Result<()> {
     let Start { replication, backlog, mut checkpoint, incarnation, from } = start;
@@ -104,7 +110,9 @@ impl Pump<'_> {
     /// Returns only with a fault. `hurry` has the checkpoint saved at once.
     async fn run(mut self, mut backlog: Option<Backlog>, replication: Replication, hurry: &Notify) -> Result<()> {
         while let Some(backlog) = &mut backlog
-            && let Some(mut log) = backlog.step(self.framer.position().lsn).await?
+            && let Some(mut log) = tokio::time::timeout(LONGEST_STEP, backlog.step(self.framer.position().lsn))
+                .await
+                .map_err(|_| silent())??
         {
             let after = self.framer.position().lsn;
             self.queue_all(&mut log).await?;
@@ -166,12 +174,12 @@ impl Pump<'_> {
                     if !has_room {
                         heard = Instant::now();
                     } else if heard.elapsed() > SILENT_AFTER {
-                        return Err(Fault::passing("the source has fallen silent"));
+                        return Err(silent());
                     }
                     if sent.elapsed() >= IDLE_PROGRESS_EVERY {
                         self.record_progress();
                     }
-                    if log.behind().is_zero() {
+                    if log.is_caught_up() {
                         capture.report(|report| report.behind_seconds = 0.0).await?;
                     }
                     true

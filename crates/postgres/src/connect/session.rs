@@ -17,12 +17,11 @@ use postgres_protocol::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{endpoint::Endpoint, socket::Stream};
-use crate::error::DbError;
+use crate::error::{DbError, UNSUPPORTED};
 
 /// The most that one call of [`Session::fill`] reads, unless a single message is larger.
 const READ_BYTES: usize = 1 << 20;
 pub(crate) const INVALID_PASSWORD: &str = "28P01";
-const UNSUPPORTED: &str = "0A000";
 const COPY_BOTH: u8 = b'W';
 const COPY_DATA: u8 = b'd';
 const COPY_DONE: u8 = b'c';

@@ -13,10 +13,15 @@ use millrace_model::{Fault, Lsn, Result, printable};
 use super::{LogStream, field, stream::Tally};
 use crate::{Explain, Server, connect::Session, error::DbError, sql::literal};
 
-/// All in bytes of log. The longest step also bounds the temporary file that the source may write.
+/// All in bytes of log.
 const SHORTEST_STEP: u64 = 16 << 20;
 const LONGEST_STEP: u64 = 256 << 20;
 const MOST_READ_AGAIN: u64 = 3 * LONGEST_STEP;
+
+/// A step's result lies in a temporary file, and as text it can be any number of times larger than its
+/// log. Unless that file has a limit, or this role may set one, this fails and no step is taken.
+const SET_LIMITS: &str = "SET statement_timeout = '2min';
+    SELECT set_config('temp_file_limit', '512MB', false) WHERE current_setting('temp_file_limit') = '-1'";
 
 pub struct Backlog {
     server: Server,
@@ -64,41 +69,59 @@ impl Backlog {
             // Before then, moving a slot through SQL could let vacuum remove what decoding still needed.
             return Ok(None);
         }
-        // A session of its own, since pgoutput is not fit for use again after an error.
-        let mut session = self.server.session(&self.application).await?;
-        let (mut slot, mut refusal) = (self.look(&mut session, after).await?, None);
-        if slot.confirmed < after {
-            // The first call moves the restart point only as far as its next candidate.
-            let advance = format!("SELECT pg_replication_slot_advance({}, '{after}');", literal(&self.slot));
-            refusal = session.query(&advance.repeat(2)).await.err();
-            slot = self.look(&mut session, after).await?;
-        }
-        let length =
-            step_length(self.taken, slot.log_end.0.saturating_sub(after.0), after.0.saturating_sub(slot.restart.0));
-        if let Some(length) = length.filter(|_| self.pays && refusal.is_none()) {
-            let upto = Lsn(after.0 + length);
-            match self.peek(&mut session, upto).await {
-                Ok(now) => return Ok(Some(LogStream::step(session, &self.slot, after, upto, now))),
-                Err(error) => refusal = Some(error),
-            }
-            self.look(&mut session, after).await?;
-        }
-        if let Some(error) = refusal {
-            tracing::info!("a backlog is streamed, as it cannot be read in steps: {}", printable(&error.message));
-        }
+        let refusal = match self.try_step(after).await? {
+            Ok(step) => return Ok(step),
+            Err(refusal) => refusal,
+        };
+        tracing::info!("a backlog is streamed, as it cannot be read in steps: {}", printable(&refusal.message));
+        let (session, _) = self.open(after).await?;
         session.close().await;
         Ok(None)
     }
 
-    /// Fails if the slot is beyond `after`: between steps nothing holds it, and reading would skip ahead without a word.
+    async fn try_step(&self, after: Lsn) -> Result<Result<Option<LogStream>, DbError>> {
+        let (mut session, mut slot) = self.open(after).await?;
+        let mut commands = SET_LIMITS.to_owned();
+        if slot.confirmed < after {
+            // The first call moves the restart point only as far as its next candidate.
+            commands += &format!("; SELECT pg_replication_slot_advance({}, '{after}')", literal(&self.slot)).repeat(2);
+        }
+        if let Err(refusal) = session.query(&commands).await {
+            session.close().await;
+            return Ok(Err(refusal));
+        }
+        slot = self.look(&mut session, after).await?;
+        let length =
+            step_length(self.taken, slot.log_end.0.saturating_sub(after.0), after.0.saturating_sub(slot.restart.0));
+        let Some(upto) = length.filter(|_| self.pays).map(|length| Lsn(after.0 + length)) else {
+            session.close().await;
+            return Ok(Ok(None));
+        };
+        let began = self.peek(&mut session, upto).await;
+        Ok(began.map(|now| Some(LogStream::step(session, &self.slot, after, upto, now))))
+    }
+
+    /// A session for one step, since pgoutput is not fit for use again after an error.
+    async fn open(&self, after: Lsn) -> Result<(Session, Slot)> {
+        let mut session = self.server.session(&self.application).await?;
+        let slot = self.look(&mut session, after).await?;
+        Ok((session, slot))
+    }
+
+    /// Fails if the slot is beyond `after`, as reading would skip ahead without a word, or if this is
+    /// not the server whose history the waiting replication connection has checked.
     async fn look(&self, session: &mut Session, after: Lsn) -> Result<Slot> {
         let query = format!(
-            "SELECT pg_current_wal_flush_lsn(), restart_lsn, confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {}",
-            literal(&self.slot)
+            "SELECT pg_current_wal_flush_lsn(), restart_lsn, confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {}
+             AND EXISTS (SELECT FROM pg_stat_activity WHERE backend_type = 'walsender' AND application_name = {})",
+            literal(&self.slot),
+            literal(&self.application)
         );
         let rows = session.query(&query).await.doing("look for the slot")?;
-        let slot = Slot { log_end: field(&rows, 0)?, restart: field(&rows, 1)?, confirmed: field(&rows, 2)? };
-        if slot.confirmed > after { Err(Fault::passing("the slot has moved")) } else { Ok(slot) }
+        if rows.is_empty() || field::<Lsn>(&rows, 2)? > after {
+            return Err(Fault::passing("the slot has moved, or the connection to its server was lost"));
+        }
+        Ok(Slot { log_end: field(&rows, 0)?, restart: field(&rows, 1)?, confirmed: field(&rows, 2)? })
     }
 
     /// Takes in how a step of this length went.

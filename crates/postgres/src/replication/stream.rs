@@ -89,6 +89,10 @@ impl LogStream {
         self.state.behind > BEHIND && !self.has_ended()
     }
 
+    pub fn is_caught_up(&self) -> bool {
+        self.state.carrier == Carrier::Stream && self.state.behind.is_zero()
+    }
+
     /// Whether this is a step through a backlog, and all of it has been handed out.
     pub fn has_ended(&self) -> bool {
         self.state.carrier == Carrier::Ended

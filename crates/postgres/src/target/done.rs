@@ -8,7 +8,7 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use super::{Target, transaction::Transaction, write::rejection};
+use super::{Target, write::rejection};
 use crate::{
     Explain, create_schema,
     error::DbError,
@@ -101,13 +101,13 @@ impl Target {
             }
         };
         let (opening, progress) = (self.opening(), ledger.progress());
+        self.ending();
         let [epoch, was, now] = [self.epoch, ledger.saved_sequence(), progress.sequence].map(|number| number as i64);
         let json = serde_json::to_string(progress).expect("progress has only string keys");
         let (position, later) = (progress.done.at.to_string(), durability == Durability::Later);
         let parameters: [&(dyn ToSql + Sync); _] =
             [&self.stream.id.as_str(), &epoch, &was, &now, &position, &json, &later];
         let saves = self.table_saves(ledger);
-        self.transaction = Transaction::None;
         let (opened, moved, saved, committed) = join4(
             self.steer(&opening),
             self.client.execute(&statement, &parameters),
@@ -139,7 +139,7 @@ impl Target {
     }
 
     async fn end_transaction(&mut self) -> Result<()> {
-        self.transaction = Transaction::None;
+        self.ending();
         self.send_commit().await
     }
 

@@ -63,6 +63,8 @@ pub struct Target {
     transaction: transaction::Transaction,
     /// Earlier batches have yet to commit.
     ahead: bool,
+    /// The open transaction has changes out of their order.
+    reordered: bool,
     move_done_row: Option<Statement>,
     version: Statement,
     plans: HashMap<u32, plans::Planned>,
@@ -108,7 +110,8 @@ impl Target {
             client.batch_execute("").await.doing(DOING)?;
             round_trip = round_trip.min(asked.elapsed());
         }
-        let (version, (transaction, ahead, move_done_row, plans)) = (version.doing(DOING)?, Default::default());
+        let (version, (transaction, ahead, reordered, move_done_row, plans)) =
+            (version.doing(DOING)?, Default::default());
         let mut target = Self {
             server,
             stream,
@@ -118,6 +121,7 @@ impl Target {
             round_trip,
             transaction,
             ahead,
+            reordered,
             move_done_row,
             version,
             plans,
@@ -156,7 +160,7 @@ impl Sink for Target {
     }
 
     async fn roll_back(&mut self) -> Result<()> {
-        self.transaction = transaction::Transaction::None;
+        self.ending();
         self.client.batch_execute("ROLLBACK").await.doing("roll back at the destination")
     }
 
@@ -206,11 +210,14 @@ impl Sink for Target {
             return Ok(Orders::default());
         }
         self.plan(&tables).await.map_err(|refusal| refusal.fault)?;
+        if !self.plans_hold(&tables).await? {
+            self.plan_anew(&tables).await.map_err(|refusal| refusal.fault)?;
+        }
         Ok(tables.iter().map(|table| (table.shape.table, self.plans[&table.shape.table].plan.order.clone())).collect())
     }
 
     async fn write_ahead(&mut self, changes: &[Change<'_>]) -> bool {
-        self.ahead = true;
+        (self.ahead, self.reordered) = (true, true);
         let written = self.write_changes(changes, OnConflict::Stop).await;
         self.ahead = false;
         written.is_ok() && self.steer("SET LOCAL lock_timeout = 0").await.is_ok()

@@ -1,10 +1,10 @@
-//! The plans and statements that a session keeps, for as long as its tables' indexes, triggers and rules stay as they were.
+//! The plans and statements that a session keeps, for as long as its tables' columns, indexes, triggers and rules stay as they were.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
-use millrace_model::{Change, Result, Shape};
+use millrace_model::{Change, Fault, Result, Shape};
 use millrace_schedule::Refusal;
 use tokio_postgres::Statement;
 
@@ -14,11 +14,13 @@ use crate::{Explain, error::DbError};
 /// Tables with many large columns have many combinations of unchanged ones.
 const MOST_STATEMENTS: usize = 200;
 
-/// Changes whenever one of the `:tables` gains, loses or alters an index, a rule or a trigger, as foreign keys are.
+/// Changes whenever one of the `:tables` gains, loses or alters a column, an index, a rule or a trigger, as foreign keys are.
 /// That of several tables is the sum of their own.
 pub(super) const VERSION: &str = "
     SELECT coalesce(pg_catalog.sum(xmin::pg_catalog.text::pg_catalog.int8), 0)::pg_catalog.int8 FROM (
         SELECT xmin FROM pg_catalog.pg_index WHERE indrelid OPERATOR(pg_catalog.=) ANY (:tables)
+        UNION ALL SELECT xmin FROM pg_catalog.pg_attribute WHERE attrelid OPERATOR(pg_catalog.=) ANY (:tables)
+            AND attnum OPERATOR(pg_catalog.>) 0
         UNION ALL SELECT xmin FROM pg_catalog.pg_trigger WHERE tgrelid OPERATOR(pg_catalog.=) ANY (:tables)
         UNION ALL SELECT xmin FROM pg_catalog.pg_rewrite WHERE ev_class OPERATOR(pg_catalog.=) ANY (:tables)) AS entries";
 
@@ -72,11 +74,20 @@ impl Target {
         Ok(())
     }
 
+    pub(super) async fn plan_anew(&mut self, tables: &[Met<'_>]) -> Result<(), Box<Refusal>> {
+        tables.iter().for_each(|table| _ = self.plans.remove(&table.shape.table));
+        if self.reordered {
+            return Err(Fault::passing("tables have changed since it was decided what may be written ahead").into());
+        }
+        self.plan(tables).await
+    }
+
     /// Whether the tables are still as planned. Sends its query when first polled.
-    pub(super) async fn plans_hold(&self, tables: &[Met<'_>]) -> Result<bool, DbError> {
+    pub(super) async fn plans_hold(&self, tables: &[Met<'_>]) -> Result<bool> {
         let plans = || tables.iter().map(|table| &self.plans[&table.shape.table].plan);
         let ids: Vec<u32> = plans().map(|plan| plan.id).collect();
-        let version: i64 = self.client.query_one(&self.version, &[&ids]).await?.get(0);
+        let version: i64 =
+            self.client.query_one(&self.version, &[&ids]).await.doing("describe tables at the destination")?.get(0);
         Ok(version == plans().map(|plan| plan.version).sum::<i64>())
     }
 }

@@ -3,10 +3,13 @@
 //! That is safe because the session is read-only outside of it: if BEGIN should fail, the statements
 //! behind it fail too, rather than commit one by one.
 
-use millrace_model::Result;
+use millrace_model::{Fault, Result};
 
 use super::Target;
-use crate::Explain;
+use crate::{
+    Explain,
+    error::{DbError, UNSUPPORTED},
+};
 
 /// Long enough for a lock that the destination takes in passing, such as to extend a table.
 const PATIENCE_AHEAD: &str = "SET LOCAL lock_timeout = '500ms'";
@@ -42,6 +45,11 @@ impl Target {
         crate::sql::list(parts.into_iter().flatten(), "; ")
     }
 
+    /// COMMIT or ROLLBACK is about to be sent.
+    pub(super) fn ending(&mut self) {
+        (self.transaction, self.reordered) = (Transaction::None, false);
+    }
+
     pub(super) fn attempt(&mut self) -> Attempt {
         if self.transaction == Transaction::None {
             let open = self.opening();
@@ -54,10 +62,16 @@ impl Target {
 
     /// Sends it when first polled.
     pub(super) async fn steer(&self, sql: &str) -> Result<()> {
-        if !sql.is_empty() {
-            self.client.batch_execute(sql).await.doing("keep a transaction at the destination")?;
+        if sql.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        match self.client.batch_execute(sql).await.map_err(DbError::from) {
+            // It is a standby, perhaps only until a failover is through.
+            Err(error) if error.is(UNSUPPORTED) => {
+                Err(Fault::passing(format!("the destination takes no writes: {}", error.message)))
+            }
+            outcome => outcome.doing("begin a transaction at the destination"),
+        }
     }
 
     pub(super) async fn begin(&mut self) -> Result<()> {

@@ -10,10 +10,7 @@ use super::{
     Target,
     plans::{Met, tables_of},
 };
-use crate::{
-    Explain,
-    error::{DbError, INSUFFICIENT_PRIVILEGE},
-};
+use crate::error::{DbError, INSUFFICIENT_PRIVILEGE, UNSUPPORTED};
 
 /// A parameter that is already in its type's binary form.
 #[derive(Debug)]
@@ -34,7 +31,6 @@ impl ToSql for Raw<'_> {
 
 /// Whether the destination objects to the rows themselves, rather than to the role or the moment.
 pub(super) fn objects_to_rows(error: &DbError) -> bool {
-    const UNSUPPORTED: &str = "0A000";
     !error.is_passing() && !error.is(INSUFFICIENT_PRIVILEGE) && !error.is(UNSUPPORTED)
 }
 
@@ -99,12 +95,8 @@ impl Target {
         };
         let (steered, plans_hold) = join(self.steer(&before_exact), self.plans_hold(tables)).await;
         steered?;
-        if !plans_hold.doing("describe tables at the destination")? {
-            tables.iter().for_each(|table| _ = self.plans.remove(&table.shape.table));
-            if self.ahead {
-                return Err(Fault::passing("what may be written ahead was decided for tables that have changed").into());
-            }
-            self.plan(tables).await?;
+        if !plans_hold? {
+            self.plan_anew(tables).await?;
         }
         self.write_exact(changes, on_conflict).await
     }

@@ -1,6 +1,6 @@
 //! What is written in one go: whole transactions, or parts of a large one.
 
-use millrace_model::{Change, Reservation, report::Orders};
+use millrace_model::{Budget, Change, Reservation, report::Orders};
 use millrace_schedule::dependencies::Footprint;
 use millrace_wire::Piece;
 use tokio::sync::OnceCell;
@@ -16,7 +16,7 @@ pub struct Batch {
 
 /// Each byte is in a frame and in a statement; each change and each value is in several lists.
 pub fn weight(piece: &Piece) -> usize {
-    size_of::<Piece>() + 5 * piece.size() / 2 + 200 * piece.change_count + 28 * piece.value_count
+    size_of::<Piece>() + 5 * piece.size() / 2 + 260 * piece.change_count + 28 * piece.value_count
 }
 
 /// Whether it is a whole transaction that needs no treatment of its own.
@@ -44,10 +44,10 @@ impl Batch {
     }
 
     /// Whether `next` belongs here, and memory for it has been found.
-    pub fn make_room(&mut self, next: &Piece, orders: &Orders, heaviest: usize) -> bool {
+    pub fn make_room(&mut self, next: &Piece, orders: &Orders, heaviest: usize, memory: &Budget) -> bool {
         let (belongs, weight) =
             (!self.last().last && !next.first || follows(self.last(), next, orders), self.weight + weight(next));
-        belongs && weight <= heaviest && self.reservation.try_grow_to(weight)
+        belongs && weight <= heaviest && memory.try_grow(&mut self.reservation, weight)
     }
 
     pub fn push(&mut self, next: Piece) {

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use millrace_model::{Budget, Result, report::Orders};
+use millrace_model::{Budget, Fault, Result, report::Orders};
 use millrace_queue::Follower;
 use millrace_wire::Event;
 
@@ -19,7 +19,7 @@ const HEAVIEST: usize = 24 << 20;
 /// A batch may have this much whatever the budget says.
 const LIGHTEST: usize = 1 << 20;
 /// Batches grow from here, so that a stream that starts behind a backlog shows at once whether it can move.
-const FIRST: usize = 48 << 10;
+const FIRST: usize = 32 << 10;
 
 pub enum Next {
     Batch(Arc<Batch>, Option<Ahead>),
@@ -31,19 +31,20 @@ pub struct Feed<'a> {
     follower: Follower,
     orders: &'a Orders,
     memory: &'a Budget,
-    heaviest: usize,
+    agents: usize,
     /// The most that the next batch may weigh.
     allowance: usize,
     pub crew: Crew,
     started: VecDeque<(Arc<Batch>, Ahead)>,
     gathering: Option<Batch>,
+    /// What reading met beyond those batches.
+    fault: Option<Fault>,
 }
 
 impl<'a> Feed<'a> {
     pub fn new(follower: Follower, orders: &'a Orders, memory: &'a Budget, agents: usize, crew: Crew) -> Self {
-        // One batch for each agent, one being gathered, and as much again as one for the stream itself.
-        let heaviest = (memory.bytes() / (agents + 2)).clamp(LIGHTEST, HEAVIEST);
-        Self { follower, orders, memory, heaviest, allowance: FIRST, crew, started: VecDeque::new(), gathering: None }
+        let (started, gathering, fault) = Default::default();
+        Self { follower, orders, memory, agents, allowance: FIRST, crew, started, gathering, fault }
     }
 
     /// Cancelling it loses nothing.
@@ -51,27 +52,29 @@ impl<'a> Feed<'a> {
         if let Some((batch, ahead)) = self.started.pop_front() {
             return Ok(Next::Batch(batch, Some(ahead)));
         }
-        if self.gathering.is_none() {
+        if self.gathering.is_none() && self.fault.is_none() {
             self.follower.ready().await?;
         }
-        self.gather()?;
-        match self.take_gathered() {
-            Some(batch) => Ok(Next::Batch(batch, None)),
-            None => self.follower.next().await.map(Next::Event),
+        self.fault = self.fault.take().or_else(|| self.gather().err());
+        match (self.take_gathered(), &self.fault) {
+            (Some(batch), _) => Ok(Next::Batch(batch, None)),
+            (None, Some(fault)) => Err(fault.clone()),
+            (None, None) => self.follower.next().await.map(Next::Event),
         }
     }
 
     /// Reads on while `work` is done on `head`. Later batches may be started on `live` tables.
-    pub async fn meanwhile<T>(
-        &mut self,
-        head: &Arc<Batch>,
-        live: Option<&[u32]>,
-        work: impl Future<Output = T>,
-    ) -> Result<T> {
+    pub async fn meanwhile<T>(&mut self, head: &Arc<Batch>, live: Option<&[u32]>, work: impl Future<Output = T>) -> T {
+        let read_on = async {
+            if self.fault.is_none() {
+                self.fault = self.read_ahead(head, live).await.err();
+            }
+            std::future::pending().await
+        };
         tokio::select! {
             biased;
-            done = work => Ok(done),
-            Err(fault) = self.read_ahead(head, live) => Err(fault),
+            done = work => done,
+            never = read_on => never,
         }
     }
 
@@ -97,7 +100,9 @@ impl<'a> Feed<'a> {
     }
 
     fn take_gathered(&mut self) -> Option<Arc<Batch>> {
-        self.allowance = (self.allowance * 3 / 2).min(self.heaviest);
+        // One batch for each agent, one being gathered, and one to spare.
+        let heaviest = (self.memory.spendable() / (self.agents + 2)).clamp(LIGHTEST, HEAVIEST);
+        self.allowance = (self.allowance * 5 / 4).min(heaviest);
         self.gathering.take().map(Arc::new)
     }
 
@@ -105,7 +110,11 @@ impl<'a> Feed<'a> {
     fn gather(&mut self) -> Result<bool> {
         while let Some(event) = self.follower.peek()? {
             let Event::Piece(piece) = event else { return Ok(true) };
-            if self.gathering.as_mut().is_some_and(|batch| !batch.make_room(piece, self.orders, self.allowance)) {
+            if self
+                .gathering
+                .as_mut()
+                .is_some_and(|batch| !batch.make_room(piece, self.orders, self.allowance, self.memory))
+            {
                 return Ok(true);
             }
             match (self.follower.pop(), &mut self.gathering) {

@@ -69,7 +69,7 @@ impl Delivery<'_> {
             }
             self.load_offset = message.offset + 1;
             taken += 1;
-            let has_room = taken < ENTRIES_PER_COMMIT && memory.try_grow_to((taken + 1) * ENTRY_BYTES);
+            let has_room = taken < ENTRIES_PER_COMMIT && self.memory.try_grow(&mut memory, (taken + 1) * ENTRY_BYTES);
             if let Some(intake) = self.intake.as_mut().filter(|_| has_room) {
                 next = intake.next().now_or_never().transpose()?;
             }

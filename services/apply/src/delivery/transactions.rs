@@ -53,7 +53,7 @@ impl Delivery<'_> {
                     return self.deliver_parts(batch, feed).await;
                 }
                 let live = self.ledger.live_tables();
-                feed.meanwhile(&batch, live.as_deref(), self.deliver_whole(&batch.pieces)).await?
+                feed.meanwhile(&batch, live.as_deref(), self.deliver_whole(&batch.pieces)).await
             }
             Next::Event(Event::Gap { after, resume }) => {
                 let sequence = self.ledger.progress().sequence;
@@ -82,7 +82,7 @@ impl Delivery<'_> {
     async fn deliver_begun(&mut self, batch: Arc<Batch>, ahead: Ahead, feed: &mut Feed<'_>) -> Result<()> {
         let live = self.ledger.live_tables().expect("only plain transactions have come since the batch was begun");
         feed.crew.take_back(self.sink.0.take().expect("an agent has the turn"));
-        let (agent, held) = feed.meanwhile(&batch, Some(&live), ahead.take_turn()).await??;
+        let (agent, held) = feed.meanwhile(&batch, Some(&live), ahead.take_turn()).await?;
         self.sink.0 = Some(agent);
         self.counters.ahead.add(1);
         let deliver = async {
@@ -101,7 +101,7 @@ impl Delivery<'_> {
             self.counters.given_up.add(1);
             self.deliver_whole(&batch.pieces).await
         };
-        feed.meanwhile(&batch, Some(&live), deliver).await?
+        feed.meanwhile(&batch, Some(&live), deliver).await
     }
 
     async fn start_over(&mut self) -> Result<()> {
@@ -139,7 +139,7 @@ impl Delivery<'_> {
     async fn deliver_parts(&mut self, mut parts: Arc<Batch>, feed: &mut Feed<'_>) -> Result<()> {
         let (mut changes, mut signals) = (0, Vec::new());
         loop {
-            match feed.meanwhile(&parts, None, self.write(&parts.pieces, changes)).await? {
+            match feed.meanwhile(&parts, None, self.write(&parts.pieces, changes)).await {
                 Ok(written) => changes += written,
                 Err(refused) => return Err(self.stop(parts.first(), *refused).await),
             }

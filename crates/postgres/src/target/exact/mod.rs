@@ -2,7 +2,7 @@
 
 mod sql;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use millrace_model::{Change, Conflict, ConflictKind, Fault, Op, Result, Value, definitions::OnConflict};
@@ -16,8 +16,10 @@ use super::{
 use crate::error::{DbError, UNIQUE_VIOLATION};
 use sql::{Expect, Input};
 
-/// How many changes are sent before their results are awaited.
-const IN_FLIGHT: usize = 512;
+/// How many changes are sent before their results are awaited: enough to outweigh the round trip.
+fn in_flight(round_trip: Duration) -> usize {
+    (round_trip.as_micros() as usize / 5).clamp(512, 4096)
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Kind {
@@ -43,14 +45,14 @@ impl Target {
         changes: &[Change<'_>],
         on_conflict: OnConflict,
     ) -> Result<Vec<Settled>, Box<Refusal>> {
-        let mut settled = Vec::new();
-        for (number, window) in changes.chunks(IN_FLIGHT).enumerate() {
+        let (mut settled, in_flight) = (Vec::new(), in_flight(self.round_trip));
+        for (number, window) in changes.chunks(in_flight).enumerate() {
             let mut work = Vec::with_capacity(window.len());
             for change in window {
                 work.push((change, self.prepare_change(change, on_conflict).await?));
             }
             let outcomes = join_all(work.iter().map(|(change, steps)| self.write_change(change, steps))).await;
-            for (index, (change, outcome)) in (number * IN_FLIGHT..).zip(window.iter().zip(outcomes)) {
+            for (index, (change, outcome)) in (number * in_flight..).zip(window.iter().zip(outcomes)) {
                 let conflict = self.judge(change, on_conflict, outcome);
                 let conflict = conflict.map_err(|refusal| Box::new(Refusal { change: Some(index), ..*refusal }))?;
                 settled.extend(conflict.map(|conflict| Settled { change: index, conflict }));

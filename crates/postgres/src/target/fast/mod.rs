@@ -8,7 +8,7 @@ mod sql;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use futures_util::future::{join_all, join3};
+use futures_util::future::{OptionFuture, join_all, join3};
 use millrace_model::{Change, Op, Result};
 use millrace_schedule::net::{self, Net};
 use tokio_postgres::{Statement, types::Type};
@@ -19,12 +19,12 @@ use super::{
     plans::Met,
     write::{objects_to_rows, rejection},
 };
-use crate::{Explain, error::DbError};
+use crate::error::DbError;
 use encode::{Array, copy_data};
 use sets::{Set, SetRow, sets};
 use sql::Input;
 
-/// COPY saves about this much for each row, and costs two round trips of its own.
+/// COPY saves about this much for each row, and costs three round trips of its own.
 const COPY_SAVES: Duration = Duration::from_nanos(700);
 const COPY_FROM_ROWS: usize = 100;
 
@@ -72,7 +72,7 @@ impl Target {
     /// Sends `open`, then the net change of each table. Returns whether all went as the changes
     /// expected; if not, the caller undoes what was written.
     pub(super) async fn write_fast(&mut self, open: &str, nets: &[Net<'_>], tables: &[Met<'_>]) -> Result<bool> {
-        let copy_from = COPY_FROM_ROWS.max((2 * self.round_trip).div_duration_f32(COPY_SAVES) as usize);
+        let copy_from = COPY_FROM_ROWS.max((3 * self.round_trip).div_duration_f32(COPY_SAVES) as usize);
         let mut work = Vec::new();
         for (table, net) in tables.iter().map(|table| table.shape.table).zip(nets) {
             let Some(sets) = sets(&self.plans[&table].plan, net, copy_from) else {
@@ -87,23 +87,24 @@ impl Target {
         for (table, set) in others {
             statements.extend(set.statements().map(|rows| self.write_rows(*table, &set.kind, rows)));
         }
-        let (opened, results, plans_hold) =
-            join3(self.steer(open), join_all(statements), self.plans_hold(tables)).await;
+        // Only once the tables are locked by the writes does it prove that these met them as planned.
+        let check = OptionFuture::from(copies.is_empty().then(|| self.plans_hold(tables)));
+        let (opened, results, plans_hold) = join3(self.steer(open), join_all(statements), check).await;
         opened?;
         for result in results {
             if !result? {
                 return Ok(false);
             }
         }
-        if !plans_hold.doing("describe tables at the destination")? {
-            return Ok(false);
-        }
         for (table, set) in copies {
             if !self.write_rows(*table, &set.kind, &set.rows).await? {
                 return Ok(false);
             }
         }
-        Ok(true)
+        match plans_hold {
+            Some(checked) => checked,
+            None => self.plans_hold(tables).await,
+        }
     }
 
     /// In one round trip.
