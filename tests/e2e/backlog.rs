@@ -50,8 +50,11 @@ fn steps_lose_and_repeat_nothing_through_kills() {
 
 #[test]
 fn a_source_that_refuses_a_step_is_streamed_from() {
-    let (server, mut pair) = behind(&["temp_file_limit=0", "work_mem=1MB"]);
+    let (server, mut pair) = behind(&["temp_file_limit=1MB", "work_mem=1MB"]);
     pair.millrace.restart("mirror");
+    pair.millrace.wait();
+    // The comparison needs room to sort.
+    pair.source.sql(&format!("ALTER DATABASE {} SET temp_file_limit = -1", pair.source.name));
     pair.converges();
     let said: &[&str] = if takes_steps(&server) { &["a backlog is streamed", "temp_file_limit"] } else { &[] };
     assert_says(&pair.millrace.log(), said);

@@ -14,9 +14,14 @@ pub struct Batch {
     pub footprint: OnceCell<Footprint>,
 }
 
+/// Frames are cut well below this, so only a large row makes a piece so large.
+const LARGE_PIECE: usize = 3 << 19;
+
 /// Each byte is in a frame and in a statement; each change and each value is in several lists.
 pub fn weight(piece: &Piece) -> usize {
-    size_of::<Piece>() + 5 * piece.size() / 2 + 260 * piece.change_count + 28 * piece.value_count
+    // A large row cannot be sent in slices, so every buffer on its way grows to hold it.
+    let bytes = if piece.size() > LARGE_PIECE { 6 * piece.size() } else { 5 * piece.size() / 2 };
+    size_of::<Piece>() + bytes + 260 * piece.change_count + 28 * piece.value_count
 }
 
 /// Whether it is a whole transaction that needs no treatment of its own.
@@ -48,6 +53,11 @@ impl Batch {
         let (belongs, weight) =
             (!self.last().last && !next.first || follows(self.last(), next, orders), self.weight + weight(next));
         belongs && weight <= heaviest && memory.try_grow(&mut self.reservation, weight)
+    }
+
+    /// The connection that writes such a row keeps buffers of its size.
+    pub fn has_large_row(&self) -> bool {
+        self.pieces.iter().any(|piece| piece.size() > LARGE_PIECE)
     }
 
     pub fn push(&mut self, next: Piece) {

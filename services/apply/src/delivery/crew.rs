@@ -39,13 +39,23 @@ pub struct Crew {
     refused_at: Option<Instant>,
     idle: Vec<Agent>,
     needed: bool,
+    swollen: bool,
 }
 
 impl Crew {
     /// The stream has one of its `agents` already.
     pub fn new(stream: String, agents: usize, recruit: Option<Recruit>) -> Self {
         let (recruiting, idle) = Default::default();
-        Self { stream, recruit, vacancies: agents - 1, recruiting, refused_at: None, idle, needed: false }
+        Self {
+            stream,
+            recruit,
+            vacancies: agents - 1,
+            recruiting,
+            refused_at: None,
+            idle,
+            needed: false,
+            swollen: false,
+        }
     }
 
     /// Waits for an agent that has no work, which may be for ever. Cancelling it loses nothing.
@@ -71,8 +81,18 @@ impl Crew {
         std::future::pending().await
     }
 
+    /// The agent whose turn it is has written a large row.
+    pub fn note_swollen(&mut self) {
+        self.swollen = true;
+    }
+
+    /// Takes the agent whose turn is over. If its buffers have swollen, a new one will take its place.
     pub fn take_back(&mut self, agent: Agent) {
-        self.idle.push(agent);
+        if std::mem::take(&mut self.swollen) {
+            self.vacancies += 1;
+        } else {
+            self.idle.push(agent);
+        }
     }
 
     pub fn has_idle_agents(&self) -> bool {

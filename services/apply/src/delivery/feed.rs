@@ -82,13 +82,12 @@ impl<'a> Feed<'a> {
     async fn read_ahead(&mut self, head: &Arc<Batch>, live: Option<&[u32]>) -> Result<()> {
         loop {
             self.follower.ready().await?;
-            if !self.gather()? {
-                continue;
-            }
+            let Some(left_out) = self.gather()? else { continue };
             let previous = self.started.back().map_or(head, |(batch, _)| batch);
             let worth_it = |batch: &Batch| {
-                batch.weight >= self.allowance / 2
+                batch.weight + left_out >= self.allowance / 2
                     && !self.memory.is_overdrawn()
+                    && !batch.has_large_row()
                     && follows(previous.last(), batch.first(), self.orders)
             };
             let Some(live) = live.filter(|_| self.gathering.as_ref().is_some_and(worth_it)) else { return Ok(()) };
@@ -103,19 +102,23 @@ impl<'a> Feed<'a> {
         // One batch for each agent, one being gathered, and one to spare.
         let heaviest = (self.memory.spendable() / (self.agents + 2)).clamp(LIGHTEST, HEAVIEST);
         self.allowance = (self.allowance * 5 / 4).min(heaviest);
-        self.gathering.take().map(Arc::new)
+        let batch = self.gathering.take()?;
+        if batch.has_large_row() {
+            self.crew.note_swollen();
+        }
+        Some(batch.into())
     }
 
-    /// Adds the pieces that are here. Returns whether something is left that does not go with them.
-    fn gather(&mut self) -> Result<bool> {
+    /// Adds the pieces that are here. If something is left that does not go with them, returns its weight.
+    fn gather(&mut self) -> Result<Option<usize>> {
         while let Some(event) = self.follower.peek()? {
-            let Event::Piece(piece) = event else { return Ok(true) };
+            let Event::Piece(piece) = event else { return Ok(Some(0)) };
             if self
                 .gathering
                 .as_mut()
                 .is_some_and(|batch| !batch.make_room(piece, self.orders, self.allowance, self.memory))
             {
-                return Ok(true);
+                return Ok(Some(weight(piece)));
             }
             match (self.follower.pop(), &mut self.gathering) {
                 (Some(Event::Piece(piece)), Some(batch)) => batch.push(piece),
@@ -126,6 +129,6 @@ impl<'a> Feed<'a> {
                 _ => unreachable!("a piece has been seen"),
             }
         }
-        Ok(false)
+        Ok(None)
     }
 }
