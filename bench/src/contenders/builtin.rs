@@ -31,7 +31,7 @@ impl Contender for Builtin {
     fn hold(&mut self) {
         self.target.sql(&format!("ALTER SUBSCRIPTION {} DISABLE", self.name));
         self.target.until("SELECT count(pid) = 0 FROM pg_stat_subscription");
-        advance_slot(&self.source, &self.name);
+        advance_slot(&self.source, &self.name, "pg_current_wal_flush_lsn()");
     }
 
     fn drain(&mut self, round: u32) -> f64 {

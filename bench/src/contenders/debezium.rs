@@ -69,7 +69,8 @@ impl<'a> Debezium<'a> {
 impl Contender for Debezium<'_> {
     fn hold(&mut self) {
         output(&mut self.request("PUT", "stop"));
-        advance_slot(&self.source, &self.name);
+        // It would not start again from a slot that is beyond its own position.
+        advance_slot(&self.source, &self.name, "confirmed_flush_lsn");
     }
 
     fn drain(&mut self, _: u32) -> f64 {

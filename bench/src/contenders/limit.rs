@@ -137,7 +137,7 @@ async fn write(client: &Client, commits: &[Vec<Statement>]) {
 
 impl Contender for Limit<'_> {
     fn hold(&mut self) {
-        advance_slot(&self.source, &self.slot);
+        advance_slot(&self.source, &self.slot, "pg_current_wal_flush_lsn()");
         self.commits.clear();
     }
 

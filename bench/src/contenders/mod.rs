@@ -90,9 +90,14 @@ fn publish(source: &Database, peer: Peer) -> String {
 }
 
 /// Once its reader has stopped, so that the next round has none of this one's log to read again.
-fn advance_slot(source: &Database, slot: &str) {
+fn advance_slot(source: &Database, slot: &str, to: &str) {
     source.until(&format!("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '{slot}'"));
-    source.sql(&format!("SELECT pg_replication_slot_advance('{slot}', pg_current_wal_flush_lsn());").repeat(2));
+    source.sql(
+        &format!(
+            "SELECT pg_replication_slot_advance(slot_name, {to}) FROM pg_replication_slots WHERE slot_name = '{slot}';"
+        )
+        .repeat(2),
+    );
 }
 
 /// A new target with the source's tables and rows.
