@@ -43,10 +43,10 @@ pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
     let changes = transactions * workload.changes_each;
     println!("\n{}: {transactions} transactions, {changes} row changes", workload.title);
     let source = workload.source(stage);
-    for absent in stage.peers.iter().filter(|peer| !peers.contains(peer)) {
+    for absent in Peer::chosen(stage).filter(|peer| !peers.contains(peer)) {
         println!("  not in this race: {}", absent.title());
     }
-    let peers = peers.iter().filter(|peer| stage.peers.contains(peer));
+    let peers = Peer::chosen(stage).filter(|peer| peers.contains(peer));
     let mut field: Vec<(&str, Box<dyn Contender>, Vec<Lap>)> =
         peers.map(|peer| (peer.title(), peer.enter(stage, &source), Vec::new())).collect();
     field.insert(0, ("Millrace", Box::new(Millrace::enter(stage, &source, None)), Vec::new()));

@@ -66,7 +66,7 @@ pub fn run(stage: &Stage) {
     let sources = [source(), source()];
     let mut field: Vec<(&str, Box<dyn Contender>)> =
         vec![("Millrace", Box::new(Millrace::enter(stage, &sources[0], None)))];
-    let builtin = stage.peers.iter().filter(|peer| **peer == Peer::Builtin);
+    let builtin = Peer::chosen(stage).filter(|peer| *peer == Peer::Builtin);
     field.extend(builtin.map(|peer| (peer.title(), peer.enter(stage, &sources[1]))));
     field.iter_mut().for_each(|(_, contender)| contender.hold());
 

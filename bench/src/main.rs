@@ -40,8 +40,7 @@ fn main() {
     };
     let named = |word: &str| words.iter().any(|own| own == word);
     let every_peer = !peers.into_iter().chain(["alone"]).any(named);
-    let stage =
-        Stage::start(binary.into(), Peer::ALL.into_iter().filter(|peer| every_peer || named(peer.word())).collect());
+    let stage = Stage::start(binary.into(), peers.into_iter().filter(|peer| every_peer || named(peer)).collect());
     hops::warm_up(&stage);
     for (name, run) in BENCHMARKS {
         if named(name) || !benchmarks.into_iter().any(named) {

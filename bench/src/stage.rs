@@ -11,8 +11,6 @@ use rdkafka::ClientConfig;
 use tokio::runtime::Runtime;
 use tokio_postgres::{Client, Config, NoTls};
 
-use crate::contenders::Peer;
-
 const SETTINGS: [&str; 4] = [
     "shared_buffers=512MB",
     "max_wal_size=8GB",
@@ -24,8 +22,8 @@ const LONGEST: Duration = Duration::from_secs(900);
 
 pub struct Stage {
     pub binary: PathBuf,
-    /// Those that were asked for.
-    pub peers: Vec<Peer>,
+    /// The words for those that were asked for.
+    pub peers: Vec<&'static str>,
     pub sources: Postgres,
     pub targets: Postgres,
     connect: OnceLock<Server>,
@@ -58,7 +56,7 @@ pub fn definitions(source: &Database, urls: &[String]) -> String {
 }
 
 impl Stage {
-    pub fn start(binary: PathBuf, peers: Vec<Peer>) -> Self {
+    pub fn start(binary: PathBuf, peers: Vec<&'static str>) -> Self {
         let (sources, targets) = (Postgres::start(&SETTINGS), Postgres::start(&SETTINGS));
         let cores = std::thread::available_parallelism().map_or(0, usize::from);
         println!("PostgreSQL {}, {cores} cores", sources.existing("postgres").sql("SHOW server_version"));

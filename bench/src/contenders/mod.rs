@@ -52,6 +52,10 @@ pub enum Peer {
 impl Peer {
     pub const ALL: [Peer; 4] = [Peer::Builtin, Peer::Debezium, Peer::Limit, Peer::Far];
 
+    pub fn chosen(stage: &Stage) -> impl Iterator<Item = Peer> {
+        Self::ALL.into_iter().filter(|peer| stage.peers.contains(&peer.word()))
+    }
+
     pub fn word(self) -> &'static str {
         match self {
             Peer::Builtin => "builtin",
