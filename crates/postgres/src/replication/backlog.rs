@@ -16,7 +16,9 @@ use crate::{Explain, Server, connect::Session, error::DbError, sql::literal};
 /// All in bytes of log.
 const SHORTEST_STEP: u64 = 16 << 20;
 const LONGEST_STEP: u64 = 256 << 20;
-const MOST_READ_AGAIN: u64 = 3 * LONGEST_STEP;
+/// A restart point moves only with the source's list of running transactions, logged 15 seconds apart.
+/// Under heavy writes it so stays put, and each further step would read this much and more three times.
+const MOST_READ_AGAIN: u64 = 128 << 20;
 
 /// A step's result lies in a temporary file, and as text it can be any number of times larger than its
 /// log. Unless that file has a limit, or this role may set one, this fails and no step is taken.
@@ -46,11 +48,10 @@ pub fn is_backlog(bytes: u64) -> bool {
 /// How much of the log that is `left` to take next, if the source must first read `again` bytes.
 fn step_length(taken: u64, left: u64, again: u64) -> Option<u64> {
     let step = (2 * taken.max(again)).clamp(SHORTEST_STEP, LONGEST_STEP);
-    (is_backlog(left) && again <= MOST_READ_AGAIN.min(2 * left)).then_some(if left <= step + step / 2 {
-        left
-    } else {
-        step
-    })
+    match left <= step + step / 2 {
+        true => (is_backlog(left) && again <= 2 * left).then_some(left),
+        false => (again <= MOST_READ_AGAIN).then_some(step),
+    }
 }
 
 /// Streaming is as cheap for large rows, and for log that is mostly other tables'.
@@ -164,10 +165,10 @@ mod tests {
             steps.push(step / MB);
             taken += step;
         }
-        assert_eq!(steps, [16, 32, 96, 256, 256, 256]);
+        assert_eq!(steps, [16, 32, 96]);
         assert_eq!(
-            [(20, 0), (15, 0), (20, 41)].map(|(left, again)| step_length(0, left * MB, again * MB)),
-            [Some(20 * MB), None, None]
+            [(20, 0), (15, 0), (20, 41), (300, 144)].map(|(left, again)| step_length(0, left * MB, again * MB)),
+            [Some(20 * MB), None, None, Some(300 * MB)]
         );
         let tallies = [(100_000, 8 * MB), (100_000, 80 * MB), (10, 1000)];
         assert_eq!(tallies.map(|(messages, bytes)| paid(Tally { messages, bytes }, 16 * MB)), [true, false, false]);
