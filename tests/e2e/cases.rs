@@ -31,6 +31,9 @@ fn run(path: &Path) {
         target.assert_equals(&pair.source);
         assert_eq!(target.sql(section(&case, "check")), check);
     }
+    if path.file_name().unwrap().to_string_lossy().starts_with("ddl-") && !case.contains("-- schemas differ") {
+        pair.target.assert_same_schema(&pair.source);
+    }
     assert_eq!(pair.millrace.conflicts().len(), 0);
 }
 
@@ -62,4 +65,9 @@ fn tables() {
 #[test]
 fn types() {
     run_all("types-");
+}
+
+#[test]
+fn ddl() {
+    run_all("ddl-");
 }

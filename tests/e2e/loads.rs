@@ -13,7 +13,7 @@ fn the_target_gets_every_kind_of_object_that_tables_need() {
     let pair = Pair::live(include_str!("objects.sql"));
     pair.source.sql("INSERT INTO shop.product (sku, name) VALUES ('b-2', 'Oak'); UPDATE shop.product SET tags = 'a=>1' WHERE sku = 'A-1'");
     pair.converges();
-    assert_eq!(pair.target.schema_dump(), pair.source.schema_dump());
+    pair.target.assert_same_schema(&pair.source);
     assert_eq!(pair.target.sql("SELECT count(*) FROM pg_class WHERE relkind IN ('r', 'p') AND reltuples < 0 AND relnamespace = 'shop'::regnamespace"), "0");
     assert_eq!(
         pair.target.sql("SELECT nextval('shop.order_number')"),
@@ -109,5 +109,5 @@ fn rows_that_are_older_than_a_check_are_loaded_again() {
     let pair = Pair::live(&format!("{ITEMS} ALTER TABLE item ADD CHECK (id > 3) NOT VALID"));
     pair.millrace.ok(&["load", STREAM]);
     pair.converges();
-    assert_eq!(pair.target.schema_dump(), pair.source.schema_dump());
+    pair.target.assert_same_schema(&pair.source);
 }

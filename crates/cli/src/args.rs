@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::{Budget, Pattern};
+use millrace_model::{Budget, Pattern, definitions::Ddl};
 
 /// Database replication that keeps transactions whole
 #[derive(Parser)]
@@ -42,6 +42,8 @@ pub enum Command {
     Remove(RemoveArgs),
     /// For an emergency: take all of Millrace off a source, with no store, queue or service
     Detach(DetachArgs),
+    /// Print the SQL by which an administrator lets schema changes follow from a source
+    Triggers,
 }
 
 #[derive(Subcommand)]
@@ -102,6 +104,21 @@ pub enum Operate {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; all by default
         stream: Option<String>,
     },
+    /// Hold the definitions against the sources, and list what does not follow, with remedies
+    Check,
+    /// Run SQL once at the destinations, at this point in the stream
+    Passthrough {
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
+        stream: String,
+        /// One or more statements
+        #[arg(long, allow_hyphen_values = true)]
+        sql: String,
+    },
+    /// List the SQL that has been passed through, and where it ran
+    Passthroughs {
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; all by default
+        stream: Option<String>,
+    },
 }
 
 #[derive(Args)]
@@ -111,6 +128,9 @@ pub struct MirrorArgs {
     /// Which tables, such as 'public.*'; every user table by default
     #[arg(long, value_name = "PATTERN")]
     pub tables: Vec<Pattern>,
+    /// What to do with schema changes: apply, keep (drop and empty nothing), ignore or stop [default: apply]
+    #[arg(long, value_name = "RULE", value_parser = ddl)]
+    pub ddl: Option<Ddl>,
     /// Go on although a FOR ALL TABLES publication will take in Millrace's signal table
     #[arg(long)]
     pub allow_all_tables_publication: bool,
@@ -209,6 +229,10 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds =
         text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0).ok_or("write a number of seconds, such as 30")?;
     Ok(Duration::from_secs_f64(seconds.min(A_YEAR)))
+}
+
+fn ddl(text: &str) -> Result<Ddl, &'static str> {
+    serde_json::from_value(text.into()).map_err(|_| "write apply, keep, ignore or stop")
 }
 
 fn memory_limit(text: &str) -> Result<Budget, String> {

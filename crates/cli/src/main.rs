@@ -36,6 +36,13 @@ async fn run(cli: Cli) -> Outcome {
         Command::Mirror(args) => mirror::run(args, cli.client.token).await,
         Command::Serve(args) => serve::run(args, cli.client.token).await,
         Command::Detach(args) => cleanup::detach(args, cli.client.json).await,
+        Command::Triggers => {
+            exit::say(format!(
+                "-- Run this in the source database, as a superuser.\nBEGIN;\n{};\nCOMMIT;",
+                millrace_postgres::source::triggers_sql()
+            ));
+            Ok(())
+        }
         Command::Remove(args) if args.store.is_some() => cleanup::remove(args, cli.client.json).await,
         Command::Remove(args) => operate::remove(&cli.client, args).await,
         Command::Operate(command) => operate::run(&cli.client, command).await,

@@ -60,6 +60,7 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
         stored.subscriptions.get(SUBSCRIPTION).cloned().unwrap_or_else(|| Subscription::new(SOURCE, TARGET));
     (source.url, target.url) = (source_url, target_url);
     source.allow_all_tables_publication |= args.allow_all_tables_publication;
+    target.ddl = args.ddl.unwrap_or(target.ddl);
     subscription.tables = (!args.tables.is_empty()).then(|| args.tables.clone());
     Ok(Definitions {
         sources: [(SOURCE.into(), source)].into(),

@@ -36,6 +36,7 @@ impl From<Phase> for State {
             Phase::Loading => State::Loading,
             Phase::Live => State::Live,
             Phase::Lost => State::Lost,
+            Phase::Aside => State::Paused,
         }
     }
 }
@@ -149,6 +150,41 @@ pub struct Remove {
     /// Forget it without cleaning the source.
     #[serde(default)]
     pub force: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PassThrough {
+    pub stream: String,
+    pub sql: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Passthroughs {
+    pub passthroughs: Vec<PassthroughEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PassthroughEntry {
+    pub subscription: String,
+    pub destination: String,
+    pub requested_at: String,
+    pub sql: String,
+    /// `None` while it is on its way.
+    pub outcome: Option<PassthroughOutcome>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PassthroughOutcome {
+    pub sequence: u64,
+    pub position: String,
+    pub skipped: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Checked {
+    /// Each with its remedy.
+    pub findings: Vec<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

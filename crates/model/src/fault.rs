@@ -26,11 +26,15 @@ pub struct Fault {
     pub remedy: String,
     /// The transaction that cannot be delivered, if one is to blame.
     pub sequence: Option<u64>,
+    /// Nothing is wrong: a rule has held a change back for a person to see to.
+    #[serde(default)]
+    pub held: bool,
 }
 
 impl Fault {
     pub fn new(severity: Severity, cause: impl fmt::Display, remedy: impl fmt::Display) -> Self {
-        Self { severity, cause: printable(&cause.to_string()), remedy: printable(&remedy.to_string()), sequence: None }
+        let (cause, remedy) = (printable(&cause.to_string()), printable(&remedy.to_string()));
+        Self { severity, cause, remedy, sequence: None, held: false }
     }
 
     pub fn passing(cause: impl fmt::Display) -> Self {

@@ -1,7 +1,6 @@
 //! The words that every other crate uses. No I/O.
 
 pub mod api;
-pub mod blueprint;
 mod change;
 mod conflict;
 pub mod definitions;
@@ -11,6 +10,7 @@ mod memory;
 mod name;
 mod position;
 pub mod report;
+pub mod schema;
 mod signal;
 mod url;
 pub mod varint;
@@ -22,5 +22,5 @@ pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};
 pub use name::{Pattern, Selection, TableName, TableRef, quote_identifier};
 pub use position::{Cursor, Lsn, Position};
-pub use signal::{Route, Signal};
+pub use signal::{Passthrough, Route, Signal};
 pub use url::{Secrets, Url};

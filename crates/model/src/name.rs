@@ -66,6 +66,15 @@ impl Part {
         }
     }
 
+    /// As a pattern of SQL's LIKE.
+    fn like(&self) -> String {
+        let escaped = |text: &str| text.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_");
+        match self {
+            Part::Exact(exact) => escaped(exact),
+            Part::Wild(wild) => escaped(&wild.to_string()).replace('*', "%").replace('?', "_"),
+        }
+    }
+
     /// Reads one part and returns what follows it.
     fn take(text: &str) -> Result<(Part, &str), &'static str> {
         let Some(mut rest) = text.strip_prefix('"') else {
@@ -112,6 +121,19 @@ impl Pattern {
         self.matches_name(&table.name) || table.ancestors.iter().any(|name| self.matches_name(name))
     }
 
+    /// For the schema and for the table, as patterns of SQL's LIKE.
+    pub fn like(&self) -> [String; 2] {
+        [self.schema.like(), self.table.like()]
+    }
+
+    /// Greater for a pattern without wildcards, and then for one with more other characters.
+    pub fn exactness(&self) -> (bool, usize) {
+        let wildcards =
+            |part: &Part| if let Part::Wild(wild) = part { wild.to_string().matches(['*', '?']).count() } else { 0 };
+        let wildcards = wildcards(&self.schema) + wildcards(&self.table);
+        (wildcards == 0, self.like().concat().len() - wildcards)
+    }
+
     fn covers_schema(&self, schema: &str) -> bool {
         self.schema.matches(schema) && self.table == Part::Wild(WildMatch::new("*"))
     }
@@ -126,6 +148,20 @@ impl Pattern {
             (second, "") => Ok((first, second)),
             _ => Err("it has more than two parts; put a name with a dot in double quotes"),
         }
+    }
+}
+
+impl Eq for Pattern {}
+
+impl Ord for Pattern {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.text.cmp(&other.text)
+    }
+}
+
+impl PartialOrd for Pattern {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -184,6 +220,11 @@ impl Selection {
         self.holds(|pattern| pattern.covers_schema(schema))
     }
 
+    /// Whether every schema is taken, but for exceptions, so that what belongs to no schema is too.
+    pub fn covers_database(&self) -> bool {
+        self.tables.as_ref().is_none_or(|patterns| patterns.iter().any(|pattern| pattern.like() == ["%", "%"]))
+    }
+
     fn holds(&self, test: impl Fn(&Pattern) -> bool) -> bool {
         self.tables.as_ref().is_none_or(|patterns| patterns.iter().any(&test)) && !self.exclude.iter().any(&test)
     }
@@ -215,6 +256,11 @@ mod tests {
             assert!(matches(&TableName::new(schema, name).to_string(), schema, name));
         }
         assert!(!matches(&TableName::new("a.b", "c").to_string(), "a", "b.c"));
+    }
+
+    #[test]
+    fn only_wildcards_stay_wild_in_sql() {
+        assert_eq!("a_?.\"*%\\\"".parse::<Pattern>().unwrap().like(), [r"a\__", r"*\%\\"]);
     }
 
     #[test]

@@ -13,6 +13,8 @@ pub struct Orders {
     pub paused: bool,
     /// The transaction to apply as `on_conflict = "force"` would.
     pub force: Option<u64>,
+    /// The transaction that `ddl = "stop"` held back, and whose schema changes have been seen to by hand.
+    pub resumed: Option<u64>,
     pub skip: Vec<u64>,
     pub loads: Vec<LoadOrder>,
 }
@@ -37,6 +39,8 @@ pub struct StreamReport {
     /// When the source committed the last delivered transaction, in microseconds since 1970.
     pub committed_at: i64,
     pub marker: u64,
+    /// The last passthrough run or skipped.
+    pub passthrough: u64,
     /// The last load order carried out.
     pub load_order: u64,
     /// The first message of the load queue that has not been taken in.
@@ -57,6 +61,8 @@ pub enum Phase {
     Loading,
     Live,
     Lost,
+    /// A table that takes no changes until it is loaded.
+    Aside,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,6 +151,9 @@ pub struct Inspection {
     /// What would be changed at the source.
     pub changes: Vec<String>,
     pub findings: Vec<Finding>,
+    /// What does not follow from this source, each with its remedy.
+    #[serde(default)]
+    pub gaps: Vec<String>,
     /// What keeps the source from being captured at all.
     pub fault: Option<Fault>,
 }

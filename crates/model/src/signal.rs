@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, TableRef};
+use crate::{
+    Id, Selection, TableRef,
+    schema::{SchemaChange, SequenceValues},
+};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -15,6 +18,21 @@ pub enum Signal {
     Marker(u64),
     /// Changes before this point are missing, for the reason given.
     Break(String),
+    /// From the event triggers, among the rows of the transaction that made it.
+    Schema(Box<SchemaChange>),
+    /// The schema has changed, and no trigger has said how.
+    Redescribe,
+    Sequences(SequenceValues),
+    Passthrough(Passthrough),
+}
+
+/// An operator's SQL.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Passthrough {
+    /// Rises with each, so that one is run once.
+    pub number: u64,
+    pub streams: Vec<Id>,
+    pub sql: String,
 }
 
 /// The tables of one subscription, and its streams.
@@ -24,4 +42,7 @@ pub struct Route {
     pub tables: Vec<TableRef>,
     /// Its tables are not all published yet, so it keeps those that it had, and no marker counts for it.
     pub pending: bool,
+    /// By this it takes in the tables that schema changes bring. Without it, it hears of no schema change.
+    #[serde(default)]
+    pub selection: Option<Selection>,
 }

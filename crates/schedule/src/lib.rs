@@ -6,6 +6,6 @@ pub mod net;
 mod sink;
 mod stage;
 
-pub use ledger::{Chunk, Ledger, Progress};
-pub use sink::{Build, Durability, Recruit, Refusal, Settled, Sink};
+pub use ledger::{Chunk, Ledger, Membership, Progress};
+pub use sink::{Altered, Build, Consent, Durability, Recruit, Refusal, Settled, Sink};
 pub use stage::{Copying, Stage, TableEntry};

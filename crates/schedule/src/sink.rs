@@ -4,7 +4,11 @@ use std::{pin::Pin, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::{Change, Conflict, Fault, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
+use millrace_model::{
+    Change, Conflict, Fault, Position, Result, TableName, TableRef,
+    definitions::OnConflict,
+    schema::{Description, SchemaChange, SequenceValues},
+};
 
 use crate::{Ledger, TableEntry, dependencies::Orders};
 
@@ -23,16 +27,43 @@ pub struct Refusal {
     /// The index of the change to blame, if known.
     pub change: Option<usize>,
     pub conflict: Option<Conflict>,
+    /// A table whose rows show a change of form that nothing has announced. Loading it mends that.
+    pub misfit: Option<u32>,
+}
+
+/// What an operator has said about a transaction's schema changes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Consent {
+    None,
+    /// Those that a rule held back have been seen to by hand.
+    Resumed,
+    /// They are to be made, whatever a rule says.
+    Forced,
+    Skipped,
+}
+
+/// What follows from a change to a destination's schema.
+#[derive(Debug, Default)]
+pub struct Altered {
+    /// Tables whose rows there are of no use any more.
+    pub replace: Vec<u32>,
+    /// Tables whose load must start again.
+    pub restart: Vec<u32>,
+    /// New tables that it does not have.
+    pub aside: Vec<u32>,
+    pub needs_description: bool,
+    /// For the operator.
+    pub notes: Vec<String>,
 }
 
 impl From<Fault> for Box<Refusal> {
     fn from(fault: Fault) -> Self {
-        Box::new(Refusal { fault, change: None, conflict: None })
+        Box::new(Refusal { fault, change: None, conflict: None, misfit: None })
     }
 }
 
-/// Work that runs beside the stream. It may be dropped and started again.
-pub type Build = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
+/// Work that runs beside the stream, and returns notes. It may be dropped and started again.
+pub type Build = Pin<Box<dyn Future<Output = Result<Vec<String>>> + Send>>;
 
 /// Opens another sink for the same stream and epoch, which needs no claim of its own.
 pub type Recruit = Arc<dyn Fn() -> Pin<Box<dyn Future<Output = Result<Box<dyn Sink>>> + Send>> + Send + Sync>;
@@ -45,7 +76,7 @@ pub enum Durability {
     Later,
 }
 
-/// `write`, `clear` and `copy` join one open transaction, which only `commit` makes visible.
+/// `write`, `alter`, `clear`, `copy` and their like join one open transaction, which only `commit` makes visible.
 ///
 /// After an error the caller rolls back or drops the sink. Dropping it at any point, also in the
 /// middle of a call, is as safe as a crash: a commit may or may not have landed, and the next
@@ -63,14 +94,47 @@ pub trait Sink: Send {
 
     async fn roll_back(&mut self) -> Result<()>;
 
-    /// Checks that `tables` can be loaded, then creates what is lacking. Safe to repeat.
-    /// `source_slot` exists only in the source database. Returns notes for the operator.
+    /// Makes one command's changes. `ledger` already has the tables that `arrived` with it.
+    async fn alter(
+        &mut self,
+        _change: &SchemaChange,
+        _ledger: &Ledger,
+        _position: Position,
+        _arrived: &[u32],
+        _consent: Consent,
+    ) -> Result<Altered> {
+        Ok(Altered::default())
+    }
+
+    /// Refuses to be the source itself, the only database that has `source_slot`.
+    async fn identify(&mut self, _source_slot: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Brings the whole schema in line with a description. It may commit on the way, and is safe to repeat.
+    async fn conform(&mut self, _description: &Description, _ledger: &Ledger, _position: Position) -> Result<Altered> {
+        Ok(Altered::default())
+    }
+
+    /// Checks that `tables` can take rows of the form described, and sets aside what would refuse them.
     async fn prepare(
         &mut self,
-        blueprint: &Blueprint,
-        tables: &[&TableEntry],
-        source_slot: &str,
-    ) -> Result<Vec<String>>;
+        _tables: &[&TableEntry],
+        _description: &Description,
+        _snapshot: Position,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Returns notes.
+    async fn set_sequences(&mut self, _values: &SequenceValues) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Runs an operator's SQL.
+    async fn run(&mut self, _sql: &str) -> Result<()> {
+        Ok(())
+    }
 
     /// Empties a table before its first rows; refuses one with rows unless `replace` is set.
     async fn clear(&mut self, table: &TableName, replace: bool) -> Result<()>;
@@ -78,11 +142,11 @@ pub trait Sink: Send {
     /// Adds rows in COPY's text format.
     async fn copy(&mut self, table: &TableName, columns: &[String], rows: Vec<Bytes>) -> Result<()>;
 
-    /// Adds a loaded table's indexes and constraints.
-    fn build(&mut self, table: &TableName) -> Build;
+    /// Adds the indexes and constraints that a loaded table had at its snapshot.
+    fn build(&mut self, table: &TableRef, snapshot: Position) -> Build;
 
-    /// Adds what ties tables together, once all stand at one position. Safe to repeat.
-    async fn finish(&mut self) -> Result<()>;
+    /// Adds what ties tables together, once all stand at one position. Safe to repeat. Returns notes.
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>>;
 
     /// Removes the stream's own records. Copied data stays.
     async fn release(&mut self) -> Result<()>;

@@ -32,6 +32,8 @@ pub enum Stage {
     Live,
     /// May have missed changes.
     Lost,
+    /// The destination does not have it. It takes no changes until an operator has it loaded.
+    Aside,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -51,7 +53,7 @@ impl Stage {
             | Stage::Building(snapshot)
             | Stage::Built(snapshot)
             | Stage::CatchingUp(snapshot) => Some(*snapshot),
-            Stage::Wanted | Stage::Live | Stage::Lost => None,
+            Stage::Wanted | Stage::Live | Stage::Lost | Stage::Aside => None,
         }
     }
 
@@ -63,12 +65,17 @@ impl Stage {
         match self {
             Stage::Live => Phase::Live,
             Stage::Lost => Phase::Lost,
+            Stage::Aside => Phase::Aside,
             _ => Phase::Loading,
         }
     }
 }
 
 impl TableEntry {
+    pub(crate) fn new(table: TableRef, stage: Stage) -> Self {
+        Self { table, stage, request: 0, replace: false, rows: 0, estimated_rows: 0 }
+    }
+
     pub fn report(&self) -> TableReport {
         TableReport {
             table: self.table.clone(),

@@ -9,6 +9,7 @@ mod lease;
 mod loads;
 mod node;
 mod overview;
+mod passthroughs;
 mod plan;
 mod removal;
 mod supervisor;

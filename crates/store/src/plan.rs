@@ -2,7 +2,7 @@
 
 use millrace_model::{
     Fault, Id, Installation, Result, Selection,
-    definitions::{Destination, Source},
+    definitions::{Destination, Rules, Source},
     report::Orders,
 };
 use millrace_postgres::Explain;
@@ -45,6 +45,7 @@ pub struct StreamPlan {
     pub subscription: String,
     pub destination: String,
     pub selection: Selection,
+    pub rules: Rules,
     pub settings: Destination,
     pub orders: Orders,
     /// Rises with each change to its settings or orders.
@@ -91,6 +92,7 @@ impl StreamPlan {
             subscription: subscription.into(),
             destination: destination.into(),
             selection,
+            rules: Rules::new(),
             orders: Orders { paused: settings.paused, ..Orders::default() },
             settings,
             revision: 1,

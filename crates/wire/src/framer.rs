@@ -93,6 +93,9 @@ impl Framer {
     }
 
     pub fn signal(&mut self, signal: &Signal) {
+        if self.open_items.len() >= self.frame_bytes {
+            self.seal_part(true);
+        }
         frame::put_signal(&mut self.open_items, signal);
     }
 

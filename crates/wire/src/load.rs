@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use millrace_model::{
     Position,
-    blueprint::Blueprint,
+    schema::{Description, LoadedTable},
     varint::{put, take},
 };
 use serde::{Deserialize, Serialize};
@@ -40,9 +40,11 @@ pub struct LoadStart {
     pub snapshot: Position,
     /// The name of the source's slot, by which a destination that is the source is recognised.
     pub slot: String,
-    /// The tables whose rows follow.
-    pub tables: Vec<u32>,
-    pub blueprint: Blueprint,
+    /// The tables whose rows follow. An entry without these or a description is passed over, and its rows are asked for again.
+    #[serde(default)]
+    pub loaded: Vec<LoadedTable>,
+    #[serde(default)]
+    pub description: Description,
 }
 
 impl LoadEntry {
@@ -51,7 +53,7 @@ impl LoadEntry {
         match self {
             LoadEntry::Start(start) => {
                 put(&mut out, START);
-                serde_json::to_writer(&mut out, start).expect("blueprints have only string keys");
+                serde_json::to_writer(&mut out, start).expect("descriptions have only string keys");
             }
             LoadEntry::Rows { table, before, count, last, data } => {
                 for number in [ROWS, (*table).into(), *before, *count, (*last).into()] {

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::{Change, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
+use millrace_model::{Change, Position, Result, TableName, TableRef, definitions::OnConflict};
 use millrace_schedule::{Build, Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry};
 use millrace_store::{Lease, Save};
 
@@ -34,10 +34,6 @@ impl Sink for Null {
         Ok(())
     }
 
-    async fn prepare(&mut self, _: &Blueprint, _: &[&TableEntry], _: &str) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
-
     async fn clear(&mut self, _: &TableName, _: bool) -> Result<()> {
         Ok(())
     }
@@ -46,12 +42,12 @@ impl Sink for Null {
         Ok(())
     }
 
-    fn build(&mut self, _: &TableName) -> Build {
-        Box::pin(std::future::ready(Ok(())))
+    fn build(&mut self, _: &TableRef, _: Position) -> Build {
+        Box::pin(std::future::ready(Ok(Vec::new())))
     }
 
-    async fn finish(&mut self) -> Result<()> {
-        Ok(())
+    async fn finish(&mut self, _: &Ledger) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 
     async fn release(&mut self) -> Result<()> {

@@ -22,9 +22,9 @@ impl Meter {
         let copying = any(|stage| matches!(stage, Stage::Copying(_)));
         let step = match () {
             () if copying => "copying",
-            () if any(|stage| *stage == Stage::Wanted) => "waiting for a snapshot",
+            () if ledger.awaits_load() => "waiting for a snapshot",
             () if any(|stage| matches!(stage, Stage::Building(_))) => "building indexes",
-            () if any(|stage| *stage != Stage::Live) => "catching up",
+            () if any(|stage| !matches!(stage, Stage::Live | Stage::Aside)) => "catching up",
             () => "adding foreign keys",
         };
         let rows: u64 = ledger.tables().map(|entry| entry.rows).sum();

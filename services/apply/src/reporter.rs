@@ -7,7 +7,7 @@ use std::{
 };
 
 use millrace_model::{
-    Id, Result,
+    Id, Result, printable,
     report::{Phase, StreamReport, TableReport},
 };
 use millrace_schedule::{Ledger, TableEntry};
@@ -17,6 +17,7 @@ use tokio::sync::watch;
 use crate::progress::Meter;
 
 const SAVE_EVERY: Duration = Duration::from_millis(250);
+const MOST_NOTES: usize = 50;
 const LOG_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
@@ -30,8 +31,8 @@ struct Standing {
 
 impl Standing {
     /// Someone is waiting for a change in these.
-    fn milestones(&self) -> (u64, Phase, u64, bool) {
-        (self.report.marker, self.report.phase, self.request, self.recovered)
+    fn milestones(&self) -> (u64, u64, Phase, u64, bool) {
+        (self.report.marker, self.report.passthrough, self.report.phase, self.request, self.recovered)
     }
 }
 
@@ -75,7 +76,7 @@ impl Reporter {
         self.latest.send_modify(|standing| standing.recovered = true);
     }
 
-    /// Shows that a large transaction is moving, which keeps a load from giving up meanwhile.
+    /// Shows that the stream is moving, which keeps a load from giving up meanwhile.
     pub fn wrote_parts(&self) {
         self.latest.send_modify(|standing| standing.report.parts += 1);
     }
@@ -107,6 +108,7 @@ impl Reporter {
                 position: progress.done.at,
                 committed_at: progress.committed_at,
                 marker: progress.marker,
+                passthrough: progress.passthrough,
                 load_order: progress.load_order,
                 load_offset,
                 parts: report.parts,
@@ -118,9 +120,24 @@ impl Reporter {
         });
     }
 
-    pub fn set_notes(&self, notes: Vec<String>) {
-        notes.iter().for_each(|note| tracing::warn!("{}: {note}", self.name));
-        self.latest.send_modify(|standing| standing.report.notes = notes);
+    /// Keeps the newest, each once.
+    pub fn add_notes(&self, notes: Vec<String>) {
+        for note in notes.iter().map(|note| printable(note)) {
+            self.latest.send_if_modified(|standing| {
+                let kept = &mut standing.report.notes;
+                let is_new = !kept.contains(&note);
+                if is_new {
+                    tracing::warn!("{}: {note}", self.name);
+                    kept.push(note);
+                    kept.drain(..kept.len().saturating_sub(MOST_NOTES));
+                }
+                is_new
+            });
+        }
+    }
+
+    pub fn forget_notes(&self) {
+        self.latest.send_modify(|standing| standing.report.notes.clear());
     }
 
     pub async fn flush(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use millrace_model::{Result, report::StreamReport};
+use millrace_model::{Result, definitions::DdlRules, report::StreamReport};
 use millrace_postgres::{Endpoint, Server, Target, TargetStream};
 use millrace_queue::{Queues, complete};
 use millrace_schedule::Sink;
@@ -15,8 +15,13 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         return Ok(Box::new(Null::new(lease.clone())));
     }
     let server = Server::reach(&Endpoint::new(&stream.settings.url, &*node.secrets)?).await?;
-    let identity =
-        TargetStream { installation: node.store.installation.0.clone(), id: stream.id.clone(), name: stream.name() };
+    let identity = TargetStream {
+        installation: node.store.installation.0.clone(),
+        id: stream.id.clone(),
+        name: stream.name(),
+        selection: stream.selection.clone(),
+        rules: DdlRules::new(stream.settings.ddl, &stream.rules),
+    };
     Ok(Box::new(Target::connect(server, identity, lease.epoch).await?))
 }
 
@@ -34,6 +39,7 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
     ledger.disregard_orders(last_order);
     // Its signal may lie behind the very fault that leaving a table out is meant to mend.
     ledger.keep_tables(|table| stream.selection.selects(table));
+    ledger.describe_if_never();
     let mut delivery = Delivery::new(&node, &*queues, &stream, sink, ledger, &reporter).await?;
     if stream.orders.paused {
         return reporter.flush().await;

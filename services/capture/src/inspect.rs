@@ -14,6 +14,11 @@ use crate::{connect, state::Checkpoint};
 /// Stands in for the name of objects that do not exist yet.
 const UNNAMED: &str = "millrace_inspection";
 
+pub(crate) const NO_TRIGGERS: &str = "it has no event triggers, which only an administrator may create. So schema changes arrive up to \
+    10 seconds late and apart from their transactions, a dropped constraint may come after the rows that break it, and new, renamed \
+    or retyped tables are loaded. Until then a table whose key is dropped refuses updates. To cover these, have an administrator \
+    run what `millrace triggers` prints.";
+
 /// What capturing these subscriptions would change at the source, or why it cannot be done.
 pub async fn inspect(inquiry: &Inquiry, secrets: &dyn Secrets) -> Inspection {
     look(inquiry, secrets).await.unwrap_or_else(|fault| Inspection { fault: Some(fault), ..Inspection::default() })
@@ -22,18 +27,29 @@ pub async fn inspect(inquiry: &Inquiry, secrets: &dyn Secrets) -> Inspection {
 async fn look(inquiry: &Inquiry, secrets: &dyn Secrets) -> Result<Inspection> {
     let mut source = connect(&inquiry.settings, secrets, inquiry.objects.as_deref().unwrap_or(UNNAMED), 0).await?;
     let mut changes = Vec::new();
-    if source.is_installed().await? {
+    let is_installed = source.is_installed().await?;
+    if is_installed {
         source.check().await?;
     } else {
         source.check_for_install(inquiry.settings.allow_all_tables_publication).await?;
         changes.push("create a replication slot, a publication, and a signal table in the schema millrace".to_owned());
+        changes.push("create event triggers that record schema changes, if its role may".to_owned());
     }
     let layout = source.layout(&inquiry.subscriptions).await?;
     let added = layout.steps.iter().filter(|step| matches!(step, Step::Publish { add: true, .. })).count();
     changes.extend((added > 0).then(|| format!("publish {added} {}", if added == 1 { "table" } else { "tables" })));
     let notable = layout.steps.iter().filter(|step| !matches!(step, Step::Publish { identify: false, .. }));
     changes.extend(notable.map(|step| printable(&step.to_string())));
-    Ok(Inspection { changes, findings: layout.findings, fault: None })
+    let mut gaps = Vec::new();
+    if is_installed && !source.has_triggers().await? {
+        gaps.push(NO_TRIGGERS.to_owned());
+    }
+    gaps.extend(source.unreadable_sequences().await?.map(|names| {
+        printable(&format!(
+            "the values of these sequences do not follow: {names}. Grant SELECT on them to Millrace's role."
+        ))
+    }));
+    Ok(Inspection { changes, findings: layout.findings, gaps, fault: None })
 }
 
 /// Whether `settings` lead to another database than the one that `capture` has been reading.

@@ -1,63 +1,157 @@
-//! Keeps the publication and the routes in step with the subscriptions, and writes markers.
+//! Keeps the publication and the routes in step with the subscriptions, and writes capture's own signals.
 //!
 //! Tables are published before the signal that routes them, and that signal comes before any
 //! marker asked for under the same plan. So `wait` covers every subscription defined before it.
+//! Where there are event triggers, they tell the router of each table that a command brings or takes
+//! away, and looking finds only what they had to leave undone.
 
 use std::time::Duration;
 
-use millrace_model::{Id, Result, Route, Signal, TableRef};
+use millrace_model::{Id, Result, Route, Signal, schema::SequenceValues};
 use millrace_postgres::source::{Layout, Source, Step};
-use millrace_store::{Plan, Save};
+use millrace_store::{CapturePlan, Plan, Save};
 
 use crate::{
     publication::{LOCK_RETRY, Wanted, pending, release, take},
     state::{Capture, Routed},
 };
 
-/// How often the source is searched for tables that have come or gone.
+/// How often the source is searched for tables that have come or gone, and its sequences are read.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
+/// How soon it looks again when a migration has come between a look and its signal.
+const MIGRATION_RETRY: Duration = Duration::from_millis(100);
+
+struct Follower<'a> {
+    capture: &'a Capture,
+    source: Source,
+    routed: Routed,
+    /// The routes last signalled, with the plan's count of reroutes then.
+    signalled: Option<(u64, Vec<Route>)>,
+    /// The router may lack something that no trigger tells it.
+    owes_routes: bool,
+    marked: Option<u64>,
+    /// The schema at the last look, while no triggers follow it.
+    fingerprint: Option<String>,
+    sequences: SequenceValues,
+}
 
 pub async fn follow(capture: &Capture, mut source: Source) -> Result<()> {
     let id = &capture.plan.id;
-    let (mut signalled, mut marked) = (None, None);
-    let mut routed: Routed = capture.lease.tables().await?.unwrap_or_default();
+    source.install_triggers().await?;
+    let routed = capture.lease.tables().await?.unwrap_or_default();
+    let (signalled, marked, fingerprint, sequences) = Default::default();
+    let mut follower =
+        Follower { capture, source, routed, signalled, owes_routes: true, marked, fingerprint, sequences };
     // A plan matters here only if it differs in one of these.
     let relevant =
         |plan: &Plan| plan.capture(id).map(|own| (own.marker, own.reroutes, Wanted::of(plan, id), pending(plan, id)));
     loop {
         let plan = capture.node.plan();
         let Some(own) = plan.capture(id) else { return Ok(()) };
-        let wanted = Wanted::of(&plan, id);
-        let Layout { tables, steps, findings } = source.layout(&wanted.subscriptions).await?;
+        let pause = follower.look(&plan, own).await?;
+        let seen = relevant(&plan);
+        let _ = tokio::time::timeout(pause, capture.node.plan_where(|plan| relevant(plan) != seen)).await;
+    }
+}
+
+impl Follower<'_> {
+    /// Returns when to look again.
+    async fn look(&mut self, plan: &Plan, own: &CapturePlan) -> Result<Duration> {
+        let (capture, wanted) = (self.capture, Wanted::of(plan, &own.id));
+        let has_triggers = self.source.has_triggers().await?;
+        let selections = has_triggers.then(|| wanted.subscriptions.iter().map(|(_, selection)| selection).collect());
+        let had_triggers = self.source.set_selections(selections).await?;
+        let Layout { mut steps, findings, .. } = self.source.layout(&wanted.subscriptions).await?;
         for finding in findings.iter().filter(|finding| !capture.latest_report().findings.contains(finding)) {
             tracing::warn!("subscription {}: {}", finding.subscription, finding.message);
         }
         capture.report(|report| report.findings = findings).await?;
 
-        let (additions, removals): (Vec<_>, Vec<_>) =
-            steps.into_iter().partition(|step| matches!(step, Step::Publish { .. }));
-        let (left, lock) = take(capture, &mut source, &additions, &routed).await?;
-        let route = |(streams, tables): (Vec<Id>, Vec<TableRef>)| {
-            let pending = tables.iter().any(|table| left.contains(&table.id));
-            Route { streams, tables, pending }
-        };
-        let routes: Vec<Route> = wanted.streams.into_iter().zip(tables).map(route).collect();
-        let latest = Some((own.reroutes, routes.clone()));
-        if signalled != latest {
-            let tables = routes.iter().flat_map(|route| &route.tables).map(|table| table.id);
-            routed = tables.filter(|id| routed.contains(id) || !left.contains(id)).collect();
-            capture.lease.save(Save::default().tables(Some(&routed))).await?;
-            source.signal(&Signal::Routes(routes)).await?;
-            (signalled, marked) = (latest, None);
-        }
+        let removals: Vec<Step> = steps.extract_if(.., |step| matches!(step, Step::Unpublish(_))).collect();
+        let (_, lock) = take(capture, &mut self.source, &steps, &self.routed).await?;
+        self.owes_routes |= !(has_triggers && had_triggers && steps.is_empty());
+        let is_routed = self.signal_routes(wanted, own.reroutes).await?;
         capture.lease.recovered().await?;
-        if marked.replace(own.marker) != Some(own.marker) {
-            source.signal(&Signal::Marker(own.marker)).await?;
+        let migration = (!is_routed).then(|| "a transaction that changes the source's schema to end".to_owned());
+        let sequence = if is_routed { self.signal_the_rest(own, has_triggers, had_triggers).await? } else { None };
+
+        let busy = release(capture, &mut self.source, plan, &removals).await?.or(lock);
+        let pause = match (&busy, migration.as_ref().or(sequence.as_ref())) {
+            (Some(_), _) => LOCK_RETRY,
+            (None, Some(_)) if capture.latest_report().awaited_lock.is_some() => LOCK_RETRY / 2,
+            (None, Some(_)) => MIGRATION_RETRY,
+            (None, None) => LOOK_EVERY,
+        };
+        capture.report(|report| report.awaited_lock = busy.or(migration).or(sequence)).await?;
+        Ok(pause)
+    }
+
+    /// False if the router must have them before any marker, and a migration is in the way.
+    async fn signal_routes(&mut self, wanted: Wanted, reroutes: u64) -> Result<bool> {
+        let Layout { tables, steps, fingerprint, .. } = self.source.layout(&wanted.subscriptions).await?;
+        let left: Routed =
+            steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
+        let own = wanted.streams.into_iter().zip(wanted.subscriptions).zip(tables);
+        let routes = own.map(|((streams, (_, selection)), tables)| {
+            let pending = tables.iter().any(|table| left.contains(&table.id));
+            Route { streams, tables, pending, selection: Some(selection) }
+        });
+        let latest = (reroutes, routes.collect::<Vec<_>>());
+        if self.signalled.as_ref() == Some(&latest) {
+            self.owes_routes = false;
+            return Ok(true);
         }
-        let busy = release(capture, &mut source, &plan, &removals).await?.or(lock);
-        let pause = if busy.is_some() { LOCK_RETRY } else { LOOK_EVERY };
-        capture.report(|report| report.awaited_lock = busy).await?;
-        let seen = relevant(&plan);
-        let _ = tokio::time::timeout(pause, capture.node.plan_where(|plan| relevant(plan) != seen)).await;
+        let outline = |(reroutes, routes): &(u64, Vec<Route>)| -> (u64, Vec<(Vec<Id>, bool, _)>) {
+            (
+                *reroutes,
+                routes.iter().map(|route| (route.streams.clone(), route.pending, route.selection.clone())).collect(),
+            )
+        };
+        self.owes_routes |= self.signalled.as_ref().map(outline) != Some(outline(&latest));
+        let tables = latest.1.iter().flat_map(|route| &route.tables).map(|table| table.id);
+        let routed = tables.filter(|id| self.routed.contains(id) || !left.contains(id)).collect();
+        if self.routed != routed {
+            self.capture.lease.save(Save::default().tables(Some(&routed))).await?;
+            self.routed = routed;
+        }
+        if self.source.signal_routes(latest.1.clone(), &fingerprint).await? {
+            (self.signalled, self.marked, self.owes_routes) = (Some(latest), None, false);
+        }
+        Ok(!self.owes_routes)
+    }
+
+    /// Returns the lock that the marker waits for, if any.
+    async fn signal_the_rest(
+        &mut self,
+        own: &CapturePlan,
+        has_triggers: bool,
+        had_triggers: bool,
+    ) -> Result<Option<String>> {
+        let store = &self.capture.node.store;
+        let fingerprint = if has_triggers { None } else { Some(self.source.schema_fingerprint().await?) };
+        if fingerprint.is_some() && self.fingerprint.is_none() {
+            tracing::warn!("source {}: {}", own.source, crate::inspect::NO_TRIGGERS);
+        }
+        if fingerprint != self.fingerprint || has_triggers && !had_triggers {
+            self.source.signal(&Signal::Redescribe).await?;
+            self.fingerprint = fingerprint;
+        }
+        for passthrough in store.unsignalled_passthroughs(&own.id).await? {
+            self.source.signal(&Signal::Passthrough(passthrough.clone())).await?;
+            store.mark_signalled(&passthrough).await?;
+        }
+        let is_asked = self.marked != Some(own.marker);
+        let (values, lock) = self.source.sample_sequences().await?;
+        let mut news = values.clone();
+        news.retain(|id, value| is_asked || self.sequences.get(id) != Some(value));
+        if !news.is_empty() && lock.is_none() {
+            self.source.signal(&Signal::Sequences(news)).await?;
+            self.sequences = values;
+        }
+        if is_asked && lock.is_none() {
+            self.source.signal(&Signal::Marker(own.marker)).await?;
+            self.marked = Some(own.marker);
+        }
+        Ok(lock.filter(|_| is_asked))
     }
 }

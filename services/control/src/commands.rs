@@ -2,9 +2,9 @@
 
 use millrace_model::{
     Id, Severity,
-    api::{Conflicts, Load, Pause, Remove, Resume, Skip, State, Streams},
+    api::{Conflicts, Load, PassThrough, Passthroughs, Pause, Remove, Resume, Skip, State, Streams},
     definitions::Kind,
-    report::{LoadOrder, Orders},
+    report::{LoadOrder, Orders, Phase},
 };
 use millrace_store::{CapturePlan, Edit, Plan};
 use uuid::Uuid;
@@ -108,7 +108,11 @@ impl Control {
         let go_on = |edit: &mut Edit, view: &View<'_>| {
             let blocking = view.apply_fault().and_then(|fault| fault.sequence).filter(|_| request.force);
             forced |= blocking.is_some();
-            order(edit, view, |orders| (orders.paused, orders.force) = (false, blocking.or(orders.force)));
+            let held = view.apply_fault().filter(|fault| fault.held).and_then(|fault| fault.sequence);
+            order(edit, view, |orders| {
+                (orders.paused, orders.force, orders.resumed) =
+                    (false, blocking.or(orders.force), held.or(orders.resumed));
+            });
             Ok(())
         };
         let (edit, ids) = self.command(&request.stream, go_on).await?;
@@ -176,6 +180,33 @@ impl Control {
         finish(edit, Goal::Loading(numbers), &ids).await
     }
 
+    pub async fn pass_through(&self, request: PassThrough) -> Result<Uuid, Error> {
+        if request.sql.trim().is_empty() || request.sql.contains('\0') {
+            return Err(Error::Malformed("give one or more SQL statements, without NUL characters".into()));
+        }
+        // Before that, the router may not know the stream yet.
+        let has_begun = |_: &mut Edit, view: &View<'_>| match view.apply.report.phase {
+            Phase::Starting => {
+                Err(Error::NotNow(format!("{} has not begun; run `millrace wait` first", view.stream.name())))
+            }
+            _ => Ok(()),
+        };
+        let (mut edit, ids) = self.command(&request.stream, has_begun).await?;
+        let number = edit.add_passthrough(&ids, &request.sql).await?;
+        let capture = edit.plan.stream(&ids[0]).map(|stream| stream.capture.clone());
+        capture.into_iter().for_each(|id| capture_of(&mut edit.plan, &id).marker += 1);
+        finish(edit, Goal::PassedThrough(ids.clone(), number), &ids).await
+    }
+
+    pub async fn passthroughs(&self, request: Streams) -> Result<Passthroughs, Error> {
+        Ok(self.store.passthroughs(&self.chosen(request).await?).await?)
+    }
+
+    async fn chosen(&self, request: Streams) -> Result<Vec<Id>, Error> {
+        let plan = self.store.plan().await?;
+        request.stream.map_or_else(|| Ok(matching(&plan, None)), |name| named(&plan, &name))
+    }
+
     /// Also takes up a removal that an earlier call left unfinished.
     pub async fn remove(&self, request: Remove) -> Result<Uuid, Error> {
         let (name, overview) = (&request.subscription, self.store.overview().await?);
@@ -197,8 +228,6 @@ impl Control {
     }
 
     pub async fn conflicts(&self, request: Streams) -> Result<Conflicts, Error> {
-        let plan = self.store.plan().await?;
-        let ids = request.stream.map_or_else(|| Ok(matching(&plan, None)), |name| named(&plan, &name))?;
-        Ok(self.store.conflicts(&ids).await?)
+        Ok(self.store.conflicts(&self.chosen(request).await?).await?)
     }
 }

@@ -7,7 +7,7 @@ use millrace_model::{
     Id,
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
-    report::Inquiry,
+    report::{Inquiry, Inspection},
 };
 use millrace_store::{CapturePlan, Edit, Overview, Plan, StreamPlan};
 use uuid::Uuid;
@@ -57,24 +57,33 @@ impl Control {
         Ok(Defined { changes, job, ..Defined::default() })
     }
 
-    async fn inspect_sources(&self, merged: &Definitions, defined: &mut Defined) -> Result<(), Error> {
+    /// What capture has to say about each of these sources that a subscription uses.
+    pub(crate) async fn inquire(
+        &self,
+        definitions: &Definitions,
+        sources: impl Iterator<Item = &String>,
+    ) -> Result<Vec<(String, Option<Inspection>)>, Error> {
         let plan = self.store.plan().await?;
+        let inquiries = sources.filter_map(|source| {
+            let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
+            let subscriptions: Vec<_> =
+                own.map(|(name, subscription)| (name.clone(), subscription.selection())).collect();
+            let objects = current_capture(&plan, source).map(|id| self.store.installation.source_objects(&id));
+            let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
+            Some(Inquiry { source: source.clone(), settings, objects, subscriptions })
+        });
+        let inquiries: Vec<Inquiry> = inquiries.collect();
+        let answers = try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(inquiry))).await?;
+        Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
+    }
+
+    async fn inspect_sources(&self, merged: &Definitions, defined: &mut Defined) -> Result<(), Error> {
         let touched = defined.changes.iter().filter_map(|change| match change.kind {
             Kind::Source => Some(&change.name),
             Kind::Subscription => Some(&merged.subscriptions.get(&change.name)?.source),
             Kind::Destination => None,
         });
-        let inquiries = touched.collect::<BTreeSet<_>>().into_iter().filter_map(|source| {
-            let own = merged.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
-            let subscriptions: Vec<_> =
-                own.map(|(name, subscription)| (name.clone(), subscription.selection())).collect();
-            let objects = current_capture(&plan, source).map(|id| self.store.installation.source_objects(&id));
-            let settings = merged.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
-            Some(Inquiry { source: source.clone(), settings, objects, subscriptions })
-        });
-        let inquiries: Vec<Inquiry> = inquiries.collect();
-        let answers = try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(inquiry))).await?;
-        for (Inquiry { source, .. }, answer) in inquiries.iter().zip(answers) {
+        for (source, answer) in self.inquire(merged, touched.collect::<BTreeSet<_>>().into_iter()).await? {
             let Some(inspection) = answer else {
                 defined.notes.push(format!("source {source} was not examined: no capture service answered"));
                 continue;
@@ -149,6 +158,9 @@ pub(crate) fn derive_plan(definitions: &Definitions, plan: &mut Plan) -> Vec<Id>
                 (stream.selection, stream.revision, stream.load_fault) =
                     (subscription.selection(), stream.revision + 1, None);
                 reselected.insert(capture.clone());
+            }
+            if stream.rules != subscription.rules {
+                (stream.rules, stream.revision) = (subscription.rules.clone(), stream.revision + 1);
             }
             wanted.extend([capture.clone(), stream.id.clone()]);
         }

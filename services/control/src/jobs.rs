@@ -22,6 +22,8 @@ pub(crate) enum Goal {
     Obeyed(Vec<Id>),
     /// Each stream has carried out its load order.
     Loading(Vec<(Id, u64)>),
+    /// Each stream has run the passthrough with this number.
+    PassedThrough(Vec<Id>, u64),
     Removed(Vec<Id>),
 }
 
@@ -86,6 +88,21 @@ fn loading(view: &View<'_>, order: u64) -> Standing {
     }
 }
 
+fn passed_through(view: &View<'_>, number: u64) -> Standing {
+    if view.apply.report.passthrough >= number {
+        Standing::Reached(None)
+    } else if view.state() == State::Paused {
+        Standing::Reached(Some(format!(
+            "{} is paused; the SQL runs at its place once it is resumed",
+            view.stream.name()
+        )))
+    } else if view.state().needs_a_person() {
+        Standing::Stopped(format!("{}\nThe SQL keeps its place in the stream; do not send it again.", described(view)))
+    } else {
+        Standing::Pending(described(view))
+    }
+}
+
 fn removing(view: &View<'_>) -> Standing {
     // Capture tries to clear the source before it reports any fault.
     if view.capture_fault().is_some() && !view.stream.source_cleared {
@@ -115,6 +132,9 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         Goal::Obeyed(streams) => streams.iter().map(|id| of_current(id, &obeyed)).collect(),
         Goal::Loading(streams) => {
             streams.iter().map(|(id, order)| of_current(id, &|view| loading(view, *order))).collect()
+        }
+        Goal::PassedThrough(streams, number) => {
+            streams.iter().map(|id| of_current(id, &|view| passed_through(view, *number))).collect()
         }
         Goal::Removed(streams) => streams.iter().filter_map(view).map(|view| removing(&view)).collect(),
     };

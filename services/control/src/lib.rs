@@ -1,6 +1,7 @@
 //! Owns definitions and operators' commands. It only writes to the store, so data flows without it.
 
 mod api;
+mod check;
 mod commands;
 mod define;
 mod error;

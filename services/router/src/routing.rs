@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use millrace_model::{Cursor, Id, Position, Route, Signal};
+use millrace_model::{Cursor, Id, Position, Route, Signal, schema::SchemaChange};
 use millrace_wire::{Event, Framer, Header, Item, Piece, Sealed};
 use serde::{Deserialize, Serialize};
 
@@ -50,7 +50,7 @@ pub struct Routing {
     by_table: HashMap<u32, Vec<usize>>,
     /// The outputs that the open transaction has reached.
     open: Vec<usize>,
-    /// Routes take effect once their transaction is whole.
+    /// The routes as the open transaction has left them. They are saved only once it is whole.
     next_routes: Option<Vec<Route>>,
 }
 
@@ -92,7 +92,9 @@ impl Routing {
         match event {
             Event::Piece(piece) => self.route(piece),
             Event::Abandon => {
-                self.next_routes = None;
+                if self.next_routes.take().is_some() {
+                    self.set_routes(self.routes.clone());
+                }
                 self.open.drain(..).for_each(|index| self.outputs[index].framer.abandon());
             }
             Event::Progress(cursor) => self.cursor = *cursor,
@@ -127,6 +129,11 @@ impl Routing {
                     }
                     self.next_routes = Some(routes);
                 }
+                Item::Signal(Signal::Schema(change)) => self.route_schema_change(change, header),
+                Item::Signal(Signal::Passthrough(passthrough)) => {
+                    let indexes = self.indexes(&passthrough.streams);
+                    self.deliver(&indexes, header, &Signal::Passthrough(passthrough));
+                }
                 Item::Signal(signal) => {
                     let routes = std::mem::take(&mut self.routes);
                     for route in &routes {
@@ -142,8 +149,37 @@ impl Routing {
         }
     }
 
+    /// Rows that follow in the same transaction go by the tables as it leaves them.
+    fn route_schema_change(&mut self, change: Box<SchemaChange>, header: Header) {
+        let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());
+        let mut concerned = Vec::new();
+        for Route { streams, tables, selection, .. } in &mut routes {
+            let Some(selection) = selection.as_ref().filter(|selection| change.concerns(selection, tables)) else {
+                continue;
+            };
+            let indexes = self.indexes(streams);
+            for (id, table) in change.tables(selection) {
+                let takers = self.by_table.entry(id).or_default();
+                takers.retain(|index| !indexes.contains(index));
+                takers.extend(indexes.iter().filter(|_| table.is_some()));
+                tables.retain(|own| own.id != id);
+                tables.extend(table.map(|table| table.table.clone()));
+            }
+            concerned.extend(indexes);
+        }
+        self.next_routes = Some(routes);
+        self.deliver(&concerned, header, &Signal::Schema(change));
+    }
+
+    /// For a signal that changes a destination, and so takes a number.
+    fn deliver(&mut self, indexes: &[usize], header: Header, signal: &Signal) {
+        for &index in indexes {
+            reach(&mut self.outputs[index], index, &mut self.open, header, true).signal(signal);
+        }
+    }
+
     fn signal_route(&mut self, route: &Route, header: Header, signal: &Signal) {
-        self.indexes(route).into_iter().for_each(|index| self.signal(index, header, signal));
+        self.indexes(&route.streams).into_iter().for_each(|index| self.signal(index, header, signal));
     }
 
     fn signal(&mut self, index: usize, header: Header, signal: &Signal) {
@@ -165,14 +201,14 @@ impl Routing {
         self.cursor = resume;
     }
 
-    fn indexes(&self, route: &Route) -> Vec<usize> {
-        (0..self.outputs.len()).filter(|index| route.streams.contains(&self.outputs[*index].id)).collect()
+    fn indexes(&self, streams: &[Id]) -> Vec<usize> {
+        (0..self.outputs.len()).filter(|index| streams.contains(&self.outputs[*index].id)).collect()
     }
 
     fn set_routes(&mut self, routes: Vec<Route>) {
         self.by_table.clear();
         for route in &routes {
-            let indexes = self.indexes(route);
+            let indexes = self.indexes(&route.streams);
             route.tables.iter().for_each(|table| self.by_table.entry(table.id).or_default().extend(&indexes));
         }
         self.routes_version += u64::from(self.routes != routes);
@@ -180,7 +216,7 @@ impl Routing {
     }
 }
 
-/// Opens the transaction in an output when its first item gets there. Signals take no number.
+/// Opens the transaction in an output when its first item gets there. Most signals take no number.
 fn reach<'o>(
     output: &'o mut Output,
     index: usize,
@@ -217,6 +253,7 @@ mod tests {
         let route = |id: &Id, tables: &[u32]| Route {
             streams: vec![id.clone()],
             pending: false,
+            selection: None,
             tables: tables.iter().map(|&id| TableRef { id, name: name.clone(), ancestors: vec![] }).collect(),
         };
         let mut framer = Framer::new(1, Position::default());

@@ -111,8 +111,12 @@ impl Pump<'_> {
         let (mut next, mut bytes) = (Some(self.follower.next().await?), 0);
         while let Some(event) = next {
             match &event {
-                Event::Piece(piece) if piece.has_signal => self.wait_for_new_streams(piece.items().collect()).await?,
-                Event::Piece(piece) => bytes += piece.size() * self.targets.len(),
+                Event::Piece(piece) => {
+                    if piece.has_signal {
+                        self.wait_for_new_streams(piece.items().collect()).await?;
+                    }
+                    bytes += piece.size() * self.targets.len();
+                }
                 Event::Gap { after, resume } => {
                     tracing::error!("a log queue has lost what lay between {after} and {}", resume.at)
                 }

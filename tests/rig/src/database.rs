@@ -125,10 +125,30 @@ impl Database {
     }
 
     pub fn schema_dump(&self) -> String {
-        let options = ["--schema-only", "--exclude-schema=millrace", "--no-publications", "--no-owner", "--no-acl"];
+        let options = ["--schema-only", "--exclude-schema=millrace", "--no-publications"];
         let dump = output(self.program("pg_dump").args(options));
         let is_statement = |line: &&str| !line.is_empty() && !line.starts_with("--") && !line.starts_with('\\');
-        dump.lines().filter(is_statement).collect::<Vec<_>>().join("\n")
+        let is_millraces = |line: &&str| {
+            line.contains("EVENT TRIGGER _millrace_")
+                || line.contains("millrace.follow_schema")
+                || line.contains("WHEN TAG IN")
+        };
+        dump.lines().filter(is_statement).filter(|line| !is_millraces(line)).collect::<Vec<_>>().join("\n")
+    }
+
+    #[track_caller]
+    pub fn assert_same_schema(&self, source: &Database) {
+        let (own, wanted) = (self.schema_dump(), source.schema_dump());
+        let only_in = |a: &str, b: &str| {
+            a.lines().filter(|line| b.lines().all(|other| other != *line)).collect::<Vec<_>>().join("\n")
+        };
+        let first = own.lines().zip(wanted.lines()).find(|(own, wanted)| own != wanted);
+        assert!(
+            own == wanted,
+            "the schemas differ, first at {first:?}\nonly the source:\n{}\nonly the target:\n{}",
+            only_in(&wanted, &own),
+            only_in(&own, &wanted)
+        );
     }
 }
 

@@ -7,7 +7,7 @@ mod show;
 use std::path::Path;
 
 use millrace_model::{
-    api::{self, Conflicts, DefineOptions, Defined, Job, Status, Streams},
+    api::{self, Checked, Conflicts, DefineOptions, Defined, Job, Passthroughs, Status, Streams},
     definitions::Definitions,
 };
 
@@ -43,6 +43,20 @@ pub async fn run(args: &ClientArgs, command: Operate) -> Outcome {
         Operate::Conflicts { stream } => {
             let conflicts: Conflicts = client.call(client.get("conflicts").query(&Streams { stream })).await?;
             answer(&conflicts, json, show::conflicts);
+            Ok(())
+        }
+        Operate::Check => {
+            let checked: Checked = client.call(client.get("check")).await?;
+            answer(&checked, json, show::checked);
+            if checked.findings.is_empty() { Ok(()) } else { Err(Failure::no("")) }
+        }
+        Operate::Passthrough { stream, sql } => {
+            order(&client, json, "passthrough", &format!("passed through {stream}"), api::PassThrough { stream, sql })
+                .await
+        }
+        Operate::Passthroughs { stream } => {
+            let listed: Passthroughs = client.call(client.get("passthroughs").query(&Streams { stream })).await?;
+            answer(&listed, json, show::passthroughs);
             Ok(())
         }
         Operate::Wait { stream, timeout } => {

@@ -1,7 +1,7 @@
 //! Answers as text.
 
 use millrace_model::{
-    api::{ConflictEntry, Conflicts, Defined, Status, StreamStatus},
+    api::{Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, Status, StreamStatus},
     printable,
 };
 
@@ -58,5 +58,24 @@ pub fn conflicts(listed: &Conflicts) {
             say(format!("These are the newest {} of {total}.", listed.conflicts.len()))
         }
         _ => {}
+    }
+}
+
+pub fn checked(checked: &Checked) {
+    checked.findings.iter().for_each(|finding| say(format!("finding: {finding}")));
+    if checked.findings.is_empty() {
+        say("There are no findings.");
+    }
+}
+
+pub fn passthroughs(listed: &Passthroughs) {
+    for PassthroughEntry { subscription, destination, requested_at, sql, outcome } in &listed.passthroughs {
+        let state = outcome.as_ref().map_or("on its way".into(), |outcome| {
+            format!("{} as transaction {}", if outcome.skipped { "skipped" } else { "ran" }, outcome.sequence)
+        });
+        say(format!("{requested_at}  {subscription}/{destination}  {state}: {}", printable(sql)));
+    }
+    if listed.passthroughs.is_empty() {
+        say("No SQL has been passed through.");
     }
 }

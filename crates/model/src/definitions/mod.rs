@@ -2,6 +2,7 @@
 
 mod file;
 mod merge;
+mod rules;
 mod validate;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -10,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 pub use file::{LARGEST_FILE, explain};
 pub use merge::{Action, Difference};
+pub use rules::{Ddl, DdlRules, Rule, Rules};
 pub use validate::Invalid;
 
 use crate::{Pattern, Selection, Url};
@@ -48,6 +50,8 @@ pub struct Destination {
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_conflict: OnConflict,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub ddl: Ddl,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub resend_window: ResendWindow,
 }
 
@@ -62,6 +66,8 @@ pub struct Subscription {
     pub exclude: Vec<Pattern>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub load: LoadMode,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rules: Rules,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -130,8 +136,8 @@ impl Source {
 
 impl Destination {
     pub fn new(url: Url) -> Self {
-        let (agents, on_conflict, resend_window) = Default::default();
-        Self { url, agents, paused: false, on_conflict, resend_window }
+        let (agents, on_conflict, ddl, resend_window) = Default::default();
+        Self { url, agents, paused: false, on_conflict, ddl, resend_window }
     }
 }
 
@@ -139,7 +145,8 @@ impl Subscription {
     /// Of every table.
     pub fn new(source: &str, destination: &str) -> Self {
         let destinations = vec![destination.into()];
-        Self { source: source.into(), destinations, tables: None, exclude: Vec::new(), load: LoadMode::default() }
+        let (tables, exclude, load, rules) = Default::default();
+        Self { source: source.into(), destinations, tables, exclude, load, rules }
     }
 
     pub fn selection(&self) -> Selection {

@@ -8,8 +8,26 @@ use serde::Deserialize;
 use super::{GENERATED_COLUMNS_PUBLISHED, Source};
 use crate::{
     Explain,
-    sql::{list, literal, rows},
+    sql::{as_json, from_json, list, literal},
 };
+
+/// These three are conditions on the table `c`, which the event triggers use too.
+pub(super) const HAS_VIRTUAL_COLUMN: &str =
+    "EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attgenerated = 'v' AND NOT a.attisdropped)";
+
+/// That the index `i`, which `chosen` picks, can identify rows in the log.
+pub(super) fn has_usable_key(chosen: &str) -> String {
+    format!(
+        "EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate AND {chosen}
+            AND (current_setting('server_version_num')::int >= {GENERATED_COLUMNS_PUBLISHED} OR NOT EXISTS (SELECT FROM pg_attribute a
+                WHERE a.attrelid = c.oid AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) AND a.attgenerated <> '')))"
+    )
+}
+
+pub(super) fn identified() -> String {
+    let key = has_usable_key("CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END");
+    format!("(CASE c.relreplident WHEN 'f' THEN NOT {HAS_VIRTUAL_COLUMN} ELSE {key} END)")
+}
 
 #[derive(Clone, Debug, Deserialize)]
 struct Candidate {
@@ -63,11 +81,25 @@ pub struct Layout {
     pub tables: Vec<Vec<TableRef>>,
     pub steps: Vec<Step>,
     pub findings: Vec<Finding>,
+    /// Of the tables that this was worked out from.
+    pub fingerprint: String,
 }
 
 impl Source {
     pub async fn layout(&mut self, subscriptions: &[(String, Selection)]) -> Result<Layout> {
-        let query = format!(
+        const DOING: &str = "list the source's tables";
+        let query =
+            format!("SELECT ARRAY[found, {}] FROM ({}) AS listed (found)", hash("found"), self.candidates_sql());
+        let [candidates, fingerprint]: [String; 2] = self.scalar(&query, DOING).await?;
+        Ok(Layout { fingerprint, ..lay_out(&from_json(&candidates).doing(DOING)?, subscriptions) })
+    }
+
+    pub(super) fn layout_fingerprint_sql(&self) -> String {
+        format!("SELECT {} FROM ({}) AS listed (found)", hash("found"), self.candidates_sql())
+    }
+
+    fn candidates_sql(&self) -> String {
+        as_json(&format!(
             "SELECT c.oid::int8 AS id, json_build_object('schema', n.nspname, 'name', c.relname) AS name,
                 (SELECT coalesce(json_agg(json_build_object('schema', an.nspname, 'name', ac.relname)), '[]')
                  FROM pg_partition_ancestors(c.oid) a JOIN pg_class ac ON ac.oid = a.relid
@@ -76,25 +108,20 @@ impl Source {
                 EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                         WHERE r.prrelid = c.oid AND p.pubname = {publication}) AS published,
                 c.relowner::regrole::text AS owner, pg_has_role(c.relowner, 'USAGE') AS owned,
-                v.has_virtual_column,
-                CASE c.relreplident WHEN 'f' THEN NOT v.has_virtual_column ELSE EXISTS (
-                    SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate
-                    AND CASE c.relreplident WHEN 'd' THEN i.indisprimary WHEN 'i' THEN i.indisreplident END
-                    AND ({generated_published} OR NOT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid
-                         AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) AND a.attgenerated <> ''))) END AS identified
-             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace,
-                LATERAL (SELECT EXISTS (SELECT FROM pg_attribute a WHERE a.attrelid = c.oid AND a.attgenerated = 'v'
-                                        AND NOT a.attisdropped) AS has_virtual_column) v
+                {HAS_VIRTUAL_COLUMN} AS has_virtual_column, {identified} AS identified
+             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
              WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
                 AND n.nspname NOT IN ('millrace', 'information_schema', 'pg_catalog')
                 AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e')
              ORDER BY n.nspname, c.relname",
             publication = literal(&self.objects),
-            generated_published = self.server.version >= GENERATED_COLUMNS_PUBLISHED,
-        );
-        let candidates = rows(&mut self.connection, &query).await.doing("list the source's tables")?;
-        Ok(lay_out(&candidates, subscriptions))
+            identified = identified(),
+        ))
     }
+}
+
+fn hash(text: &str) -> String {
+    format!("hashtextextended({text}, 0)::text")
 }
 
 impl Candidate {

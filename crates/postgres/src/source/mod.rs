@@ -1,20 +1,23 @@
 //! Millrace's own objects at a source: a slot, a publication and a signal table, all of one name.
 
-mod blueprint;
 mod layout;
 mod prerequisites;
 mod publish;
+mod schema;
 mod snapshot;
 mod teardown;
 
-use millrace_model::{Lsn, Result, Signal, quote_identifier};
+use millrace_model::{Lsn, Result, Route, Signal, quote_identifier};
 use serde::Deserialize;
 use sqlx::{AssertSqlSafe, PgConnection};
 
 pub use layout::{Layout, Step};
 pub use publish::Outcome;
+pub use schema::triggers_sql;
 pub use snapshot::Snapshot;
 pub use teardown::detach;
+
+use schema::ROUTES_LOCK;
 
 use crate::{
     Explain, Server, create_schema,
@@ -57,7 +60,10 @@ impl Source {
     pub async fn connect(server: &Server, objects: &str, epoch: u64) -> Result<Self> {
         let mut connection = server.connection(&session_name(objects, epoch)).await?;
         // A signal must not wait for a standby, nor linger unflushed.
-        run(&mut connection, "SET synchronous_commit = local").await.doing("set up a session at the source")?;
+        // The event triggers leave the publishing to this session.
+        run(&mut connection, "SET synchronous_commit = local; SET millrace.caller = 'capture'")
+            .await
+            .doing("set up a session at the source")?;
         Ok(Self { server: server.clone(), connection, objects: objects.to_owned(), epoch })
     }
 
@@ -130,6 +136,23 @@ impl Source {
     pub async fn signal(&mut self, signal: &Signal) -> Result<()> {
         let sql = self.signal_sql(signal);
         run(&mut self.connection, &sql).await.doing("write to the signal table")
+    }
+
+    /// Does so, and says so, only if the tables are still those of `fingerprint` and no schema change is under
+    /// way. Otherwise the routes could undo what the event triggers have told the router meanwhile.
+    pub async fn signal_routes(&mut self, routes: Vec<Route>, fingerprint: &str) -> Result<bool> {
+        const DOING: &str = "write to the signal table";
+        let block = format!(
+            "BEGIN PERFORM set_config('millrace.routed', 'false', false);
+             IF pg_try_advisory_xact_lock({ROUTES_LOCK}) THEN IF ({}) = {} THEN
+                 {}; PERFORM set_config('millrace.routed', 'true', false);
+             END IF; END IF; END",
+            self.layout_fingerprint_sql(),
+            literal(fingerprint),
+            self.signal_sql(&Signal::Routes(routes))
+        );
+        run(&mut self.connection, &format!("DO {}", literal(&block))).await.doing(DOING)?;
+        self.scalar("SELECT current_setting('millrace.routed')::boolean", DOING).await
     }
 
     /// The row is deleted at once, so the table stays empty.

@@ -24,7 +24,19 @@ impl Source {
     /// `signal` is written in the same transaction.
     pub async fn take(&mut self, step: &Step, signal: Option<&Signal>) -> Result<Outcome> {
         let (publication, name) = (quote_identifier(&self.objects), step.table().name.sql());
-        let mut sql = String::new();
+        // A migration may have given the name to another table, or had the triggers take this step.
+        let is_published = match step {
+            Step::Publish { add, .. } => !add,
+            Step::Unpublish(_) => true,
+        };
+        let check = format!(
+            "BEGIN IF {id} <> {}::regclass::oid OR {is_published} <> EXISTS (SELECT FROM pg_publication_rel
+                 JOIN pg_publication p ON p.oid = prpubid WHERE prrelid = {id} AND pubname = {}) THEN RAISE undefined_table; END IF; END",
+            literal(&name),
+            literal(&self.objects),
+            id = step.table().id,
+        );
+        let mut sql = format!("DO {};", literal(&check));
         if let Step::Publish { identify: true, .. } = step {
             sql += &format!(
                 "INSERT INTO millrace.replica_identities
@@ -114,7 +126,7 @@ impl Source {
         );
         match run(&mut self.connection, &sql).await.map_err(DbError::from) {
             Err(error) if error.is_missing_table() => {
-                Ok(Outcome::Busy(printable(&format!("a new look at {table}, which has just gone"))))
+                Ok(Outcome::Busy(printable(&format!("a new look at {table}, which has just changed"))))
             }
             Err(error) if error.is(LOCK_NOT_AVAILABLE) => {
                 let query = format!(

@@ -4,14 +4,14 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use millrace_model::{
     Fault, Lsn, Result, Selection,
-    blueprint::{Blueprint, Table},
+    schema::{Description, LoadedTable},
 };
 
-use super::{Connector, Source, blueprint};
+use super::{Connector, Source, schema};
 use crate::{
     Explain,
     error::DbError,
-    sql::{column_list, literal, run},
+    sql::{column_list, literal, oids, rows, run},
 };
 
 /// A transaction that sees exactly what was committed up to `lsn`.
@@ -44,36 +44,49 @@ impl Connector {
 }
 
 impl Snapshot {
-    /// What the tables `loaded` need. Ties between tables are kept only within `carried`.
-    pub async fn blueprint(&mut self, loaded: &[u32], carried: &[u32], selection: &Selection) -> Result<Blueprint> {
+    /// What `selection` selects and the tables `carried`. `now` is a session outside of the snapshot.
+    pub async fn describe(&mut self, selection: &Selection, carried: &[u32], now: &mut Source) -> Result<Description> {
         let connection = &mut self.source.connection;
-        let blueprint = blueprint::read(connection, loaded, carried, selection).await.map_err(|error| {
-            // PostgreSQL describes objects as they are now, and fails on one dropped since the snapshot.
-            Fault::passing(format!("could not read the tables' definitions: {}", error.message))
-        })?;
+        // PostgreSQL's functions describe objects as they are now, and may fail on one dropped since the snapshot.
+        let described = schema::describe(connection, selection, carried).await;
+        let (description, fingerprint) = described
+            .map_err(|error| Fault::passing(format!("could not read the source's schema: {}", error.message)))?;
         run(connection, UNLOCK).await.doing("release locks at the source")?;
-        Ok(blueprint)
+        Ok(Description { exact: now.schema_fingerprint().await? == fingerprint, ..description })
+    }
+
+    /// Those of these tables that it has.
+    pub async fn tables(&mut self, ids: &[u32]) -> Result<Vec<LoadedTable>> {
+        let query = format!(
+            "SELECT c.oid::int8 AS id, json_build_object('schema', nspname, 'name', relname) AS name,
+                CASE relkind WHEN 'r' THEN ARRAY(SELECT attname FROM pg_attribute
+                    WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum) END AS columns,
+                CASE relkind WHEN 'r' THEN greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 ELSE 0 END AS estimated_rows
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ({}) ORDER BY c.oid",
+            oids(ids.iter().copied())
+        );
+        rows(&mut self.source.connection, &query).await.doing("list the tables to load")
     }
 
     /// Fails before any work is done if a privilege lacks, or row-level security would hide rows.
-    pub async fn check_readable(&mut self, tables: &[Table]) -> Result<()> {
-        for table in tables.iter().filter(|table| table.partition_by.is_none()) {
+    pub async fn check_readable(&mut self, tables: &[LoadedTable]) -> Result<()> {
+        for table in tables.iter().filter(|table| table.columns.is_some()) {
             self.lock(table).await?;
         }
         run(&mut self.source.connection, UNLOCK).await.doing("release locks at the source")
     }
 
     /// The table's rows in COPY's text format, one item each.
-    pub async fn rows(&mut self, table: &Table) -> Result<impl Stream<Item = Result<Bytes>> + Unpin> {
+    pub async fn rows(&mut self, table: &LoadedTable) -> Result<impl Stream<Item = Result<Bytes>> + Unpin> {
         self.lock(table).await?;
         let doing = format!("read {}", table.name);
-        let copy = format!("COPY {}{} TO STDOUT", table.name.sql(), column_list(table.copied_columns()));
+        let copy = format!("COPY {}{} TO STDOUT", table.name.sql(), column_list(table.columns.iter().flatten()));
         let rows = self.source.connection.copy_out_raw(&copy).await.doing(&doing)?;
         Ok(rows.map(move |row| row.doing(&doing)))
     }
 
     /// A table rewritten since the snapshot would read as empty, without any error.
-    async fn lock(&mut self, table: &Table) -> Result<()> {
+    async fn lock(&mut self, table: &LoadedTable) -> Result<()> {
         let changed =
             || Fault::passing(format!("{} was altered after the load's snapshot; the load starts again", table.name));
         let (name, doing) = (table.name.sql(), format!("read {}", table.name));

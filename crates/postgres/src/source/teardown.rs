@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_model::{Result, quote_identifier};
 
-use super::{Outcome, Source};
+use super::{Outcome, Source, schema::DROP_TRIGGERS};
 use crate::{
     Explain, Server,
     error::DbError,
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Matches the name of any installation's objects, and finds it at the start of a load's slot.
-const OURS: &str = "'^millrace_[0-9a-f]{12}_[0-9a-f]{12}'";
+pub(super) const OURS: &str = "'^millrace_[0-9a-f]{12}_[0-9a-f]{12}'";
 
 impl Source {
     /// Drops the slot and any that a load has left, ending the sessions that read them.
@@ -64,10 +64,21 @@ impl Source {
         }
         let sql = format!(
             "{LOCK_SCHEMA};
-             DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities; END IF; END $$;
+             DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities;
+                 BEGIN {DROP_TRIGGERS}; EXCEPTION WHEN insufficient_privilege THEN NULL; END;
+             END IF; END $$;
              {DROP_SCHEMA_IF_EMPTY}"
         );
-        run(&mut self.connection, &sql).await.map(|()| Outcome::Done).doing("drop the schema millrace")
+        run(&mut self.connection, &sql).await.doing("drop the schema millrace")?;
+        let stay = format!(
+            "SELECT NOT {others} AND EXISTS (SELECT FROM pg_event_trigger WHERE starts_with(evtname, '_millrace_'))"
+        );
+        if self.scalar(&stay, "look for the event triggers").await? {
+            notes.push(
+                "The event triggers stay, and do nothing. An administrator removes them with `millrace detach`.".into(),
+            );
+        }
+        Ok(Outcome::Done)
     }
 }
 

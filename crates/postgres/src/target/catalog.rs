@@ -1,6 +1,9 @@
 //! What a destination's table looks like, and whether it can hold the source's values.
 
-use millrace_model::{TableName, blueprint};
+use millrace_model::{
+    Shape, TableName,
+    schema::{Column, Object},
+};
 use serde::Deserialize;
 
 use super::{Target, plans::VERSION};
@@ -10,7 +13,7 @@ use crate::{
 };
 
 /// Types below this id are built in, and have the same id on every server.
-const FIRST_LOCAL_TYPE: u32 = 10_000;
+pub(super) const FIRST_LOCAL_TYPE: u32 = 10_000;
 
 #[derive(Deserialize)]
 pub(super) struct TargetTable {
@@ -84,11 +87,17 @@ impl TargetTable {
         self.columns.iter().find(|column| column.name == name)
     }
 
-    /// Each way in which this table cannot take the rows of `source`.
-    pub fn mismatches(&self, source: &blueprint::Table) -> Vec<String> {
+    /// Whether rows of this shape have a value for every column that needs one.
+    pub fn can_fill(&self, shape: &Shape) -> bool {
+        let mut needy = self.columns.iter().filter(|column| column.not_null && !column.has_default);
+        needy.all(|column| shape.columns.iter().any(|sent| sent.name == column.name))
+    }
+
+    /// Each way in which this table cannot take rows with the columns `source`.
+    pub fn mismatches(&self, source: &[&Object]) -> Vec<String> {
         let mut found = Vec::new();
-        for wanted in &source.columns {
-            let blueprint::Column { name, type_name, .. } = wanted;
+        for (name, wanted) in source.iter().filter_map(|object| Some((&object.name, object.column()?))) {
+            let Column { type_name, .. } = wanted;
             found.extend(match self.column(name) {
                 None => Some(format!("it lacks the column {name} ({type_name})")),
                 Some(column)
@@ -104,7 +113,7 @@ impl TargetTable {
                 Some(_) => None,
             });
         }
-        let extra = self.columns.iter().filter(|column| source.columns.iter().all(|wanted| wanted.name != column.name));
+        let extra = self.columns.iter().filter(|column| source.iter().all(|wanted| wanted.name != column.name));
         let unfillable = extra.filter(|column| column.not_null && !column.has_default);
         found.extend(
             unfillable.map(|column| format!("its column {} needs a value, and the source has none", column.name)),

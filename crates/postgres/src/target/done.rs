@@ -8,7 +8,11 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use super::{Target, write::rejection};
+use super::{
+    Target,
+    schema::{CREATE_TABLE, shown},
+    write::rejection,
+};
 use crate::{
     Explain, create_schema,
     error::DbError,
@@ -41,9 +45,9 @@ fn superseded() -> Fault {
     Fault::passing("the done-message row has moved: another process has taken over this stream")
 }
 
-fn unreadable() -> Fault {
+pub(super) fn unreadable() -> Fault {
     Fault::blocked(
-        "this stream's rows in millrace.done and millrace.done_tables were written by a newer version, or edited",
+        "this stream's rows in the tables millrace.done* were written by a newer version, or edited",
         "Run the version of Millrace that wrote them, or remove the subscription and define it again.",
     )
 }
@@ -71,7 +75,7 @@ impl Target {
         let (epoch, stream) = (self.epoch, literal(self.stream.id.as_str()));
         self.text_rows(&end_sessions_before(&self.stream.work(), epoch)).await.doing(DOING)?;
         self.begin().await?;
-        self.text_rows(&format!("{}; {CREATE_TABLES}", create_schema())).await.doing(DOING)?;
+        self.text_rows(&format!("{}; {CREATE_TABLES}; {CREATE_TABLE}", create_schema())).await.doing(DOING)?;
         let claim = format!(
             "INSERT INTO millrace.done AS done VALUES ({stream}, {}, {}, {FORMAT}, {epoch}, 0, '0/0', '{{}}')
              ON CONFLICT (stream) DO UPDATE SET epoch = {epoch} WHERE done.epoch <= {epoch} RETURNING progress, format;
@@ -138,7 +142,7 @@ impl Target {
         saves.collect()
     }
 
-    async fn end_transaction(&mut self) -> Result<()> {
+    pub(super) async fn end_transaction(&mut self) -> Result<()> {
         self.ending();
         self.send_commit().await
     }
@@ -156,18 +160,22 @@ impl Target {
         let present =
             self.text_rows(&format!("{LOCK_SCHEMA}; SELECT to_regclass('millrace.done')")).await.doing(DOING)?;
         if present.concat().iter().any(|name| !name.is_empty()) {
-            let steps = format!("DELETE FROM millrace.done_steps WHERE stream = {stream} RETURNING statement");
-            for statement in self.text_rows(&steps).await.doing(DOING)?.concat() {
+            let steps = format!(
+                "{CREATE_TABLE}; DELETE FROM millrace.done_steps WHERE stream = {stream} RETURNING statement;
+                 SELECT record::json #>> '{{object,definition}}' FROM millrace.done_objects WHERE stream = {stream} AND state IN ('pending', 'outdated')"
+            );
+            for statement in self.text_rows(&steps).await.doing(DOING)?.concat().iter().filter(|it| !it.is_empty()) {
                 tracing::warn!(
                     "{}: its load ends unfinished, without: {}",
                     self.stream.name,
-                    millrace_model::printable(&statement)
+                    millrace_model::printable(&shown(statement))
                 );
             }
             let sql = format!(
                 "DELETE FROM millrace.done WHERE stream = {stream}; DELETE FROM millrace.done_tables WHERE stream = {stream};
+                 DELETE FROM millrace.done_objects WHERE stream = {stream};
                  DO $$ BEGIN IF NOT EXISTS (SELECT FROM millrace.done) THEN
-                     DROP TABLE millrace.done, millrace.done_tables, millrace.done_steps;
+                     DROP TABLE millrace.done, millrace.done_tables, millrace.done_steps, millrace.done_objects;
                  END IF; END $$; {DROP_SCHEMA_IF_EMPTY}"
             );
             self.text_rows(&sql).await.doing(DOING)?;

@@ -8,13 +8,13 @@
 
 mod catalog;
 mod copy;
-mod create;
 mod done;
 mod exact;
 mod fast;
+mod passthrough;
 mod plan;
 mod plans;
-mod steps;
+mod schema;
 mod transaction;
 mod write;
 
@@ -27,8 +27,14 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::join3;
-use millrace_model::{Change, Id, Result, TableName, blueprint::Blueprint, definitions::OnConflict};
-use millrace_schedule::{Build, Durability, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, dependencies::Orders};
+use millrace_model::{
+    Change, Id, Position, Result, Selection, TableName, TableRef,
+    definitions::{DdlRules, OnConflict},
+    schema::{Description, SchemaChange, SequenceValues},
+};
+use millrace_schedule::{
+    Altered, Build, Consent, Durability, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, dependencies::Orders,
+};
 use tokio_postgres::{Client, Statement};
 
 use crate::{
@@ -44,6 +50,8 @@ pub struct TargetStream {
     pub id: Id,
     /// `SUBSCRIPTION/DESTINATION`.
     pub name: String,
+    pub selection: Selection,
+    pub rules: DdlRules,
 }
 
 impl TargetStream {
@@ -73,7 +81,7 @@ pub struct Target {
 const SESSION: &str = "
     -- Without scans, a plan made while a table was small still uses its key.
     SET enable_seqscan = off; SET enable_memoize = off; SET plan_cache_mode = force_generic_plan;
-    SET default_transaction_read_only = on;
+    SET default_transaction_read_only = on; SET check_function_bodies = off;
     SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off';
     -- Most of the time for a large value is pglz's. Any choice that has been made stands.
     SELECT set_config(name, 'lz4', false) FROM pg_settings
@@ -134,15 +142,6 @@ impl Target {
         self.plans.clear();
         self.client.batch_execute(WIDEN_SEARCH_PATH).await.doing("set up a session at the destination")
     }
-
-    /// For schema work, each piece of which is a transaction of its own.
-    fn schema_session(&self) -> steps::SchemaSession {
-        steps::SchemaSession::new(
-            self.server.clone(),
-            session_name(&self.stream.work(), self.epoch),
-            self.stream.clone(),
-        )
-    }
 }
 
 #[async_trait]
@@ -160,18 +159,38 @@ impl Sink for Target {
     }
 
     async fn roll_back(&mut self) -> Result<()> {
-        self.ending();
-        self.client.batch_execute("ROLLBACK").await.doing("roll back at the destination")
+        self.abort_transaction().await
     }
 
-    async fn prepare(
+    async fn alter(
         &mut self,
-        blueprint: &Blueprint,
-        tables: &[&TableEntry],
-        source_slot: &str,
-    ) -> Result<Vec<String>> {
-        let notes = self.create_what_lacks(blueprint, tables, source_slot).await?;
-        self.schema_changed().await.map(|()| notes)
+        change: &SchemaChange,
+        ledger: &Ledger,
+        position: Position,
+        arrived: &[u32],
+        consent: Consent,
+    ) -> Result<Altered> {
+        self.follow_command(change, ledger, position, arrived, consent).await
+    }
+
+    async fn identify(&mut self, source_slot: &str) -> Result<()> {
+        self.refuse_own_source(source_slot).await
+    }
+
+    async fn conform(&mut self, description: &Description, ledger: &Ledger, position: Position) -> Result<Altered> {
+        self.follow_description(description, ledger, position).await
+    }
+
+    async fn prepare(&mut self, tables: &[&TableEntry], description: &Description, snapshot: Position) -> Result<()> {
+        self.prepare_tables(tables, description, snapshot).await
+    }
+
+    async fn set_sequences(&mut self, values: &SequenceValues) -> Result<Vec<String>> {
+        self.set_sequence_values(values).await
+    }
+
+    async fn run(&mut self, sql: &str) -> Result<()> {
+        self.pass_through(sql).await
     }
 
     async fn clear(&mut self, table: &TableName, replace: bool) -> Result<()> {
@@ -182,13 +201,13 @@ impl Sink for Target {
         self.copy_for_load(table, columns, rows).await
     }
 
-    fn build(&mut self, table: &TableName) -> Build {
-        Box::pin(self.schema_session().build(table.clone()))
+    fn build(&mut self, table: &TableRef, snapshot: Position) -> Build {
+        let (connecting, table) = (Self::connect(self.server.clone(), self.stream.clone(), self.epoch), table.clone());
+        Box::pin(async move { connecting.await?.build_table(table.id, &table.name, snapshot).await })
     }
 
-    async fn finish(&mut self) -> Result<()> {
-        self.schema_session().finish().await?;
-        self.schema_changed().await
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+        self.finish_tables(ledger).await
     }
 
     async fn release(&mut self) -> Result<()> {

@@ -1,8 +1,8 @@
 //! How changes of one shape map onto a destination's table, and the pieces of SQL that follow.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use millrace_model::{Fault, Result, Shape, quote_identifier};
+use millrace_model::{Fault, Result, Shape, TableName, quote_identifier};
 use millrace_schedule::dependencies::Order;
 
 use super::catalog::{Index, TargetTable};
@@ -15,7 +15,7 @@ pub(super) struct Column {
     pub type_id: u32,
     base_type: String,
     nullable: bool,
-    /// Not generated.
+    /// Not generated, and not missing.
     pub written: bool,
     /// An UPDATE may not assign it.
     pub always_identity: bool,
@@ -40,6 +40,7 @@ pub(super) struct Plan {
     /// The table's object id at the destination, and its version when this was planned.
     pub id: u32,
     pub version: i64,
+    pub table: TableName,
     pub name: String,
     /// The table without those that inherit from it.
     pub only: String,
@@ -54,13 +55,36 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(shape: &Arc<Shape>, table: Option<TargetTable>) -> Result<Self> {
-        let name = &shape.name;
+    /// With `former_names`, a column is also looked for under its former name, and left out if it is not found.
+    pub fn new(
+        sent: &Arc<Shape>,
+        name: &TableName,
+        table: Option<TargetTable>,
+        former_names: Option<&BTreeMap<String, String>>,
+    ) -> Result<Self> {
         let differs = |how: String| {
-            Fault::blocked(how, "Schema changes are not replicated: make the same change at the destination.")
+            Fault::blocked(
+                how,
+                "Make the destination's table match the source's, or drop it and run `millrace load` for it.",
+            )
         };
         let table = table.ok_or_else(|| differs(format!("the table {name} does not exist at the destination")))?;
+        let mut shape = Shape::clone(sent);
+        for column in &mut shape.columns {
+            let former =
+                former_names.and_then(|names| names.get(&column.name)).filter(|former| table.column(former).is_some());
+            column.name = former.unwrap_or(&column.name).clone();
+        }
+        let shape = &shape;
         let columns = shape.columns.iter().map(|source| match table.column(&source.name) {
+            None if former_names.is_some() && (shape.full_identity || !source.identifies) => Ok(Column {
+                sql: String::new(),
+                type_id: source.type_id,
+                base_type: "pg_catalog.text".into(),
+                nullable: true,
+                written: false,
+                always_identity: false,
+            }),
             None => Err(differs(format!("{name} lacks the column {} at the destination", source.name))),
             Some(column) if column.holds(source.type_id, source.type_modifier) == Some(false) => Err(differs(format!(
                 "the column {} of {name} is {} at the destination, and has another type at the source",
@@ -86,7 +110,8 @@ impl Plan {
             .filter(|own| !own.generated && shape.columns.iter().all(|source| source.name != own.name));
         let finder = choose_finder(shape, &columns, &indexes, &unique_keys);
         Ok(Self {
-            shape: shape.clone(),
+            shape: sent.clone(),
+            table: name.clone(),
             id: table.id,
             version: table.version,
             order: choose_order(shape, &table, &finder, &unique_keys),
@@ -168,13 +193,20 @@ impl Plan {
 
     /// An INSERT up to its query. `columns` are quoted.
     pub fn insert_into(&self, columns: &[&str]) -> String {
-        let columns = if columns.is_empty() { String::new() } else { format!(" ({})", columns.join(", ")) };
-        format!("INSERT INTO {}{columns} OVERRIDING SYSTEM VALUE", self.name)
+        format!("INSERT INTO {}{} OVERRIDING SYSTEM VALUE", self.name, parenthesized(columns))
+    }
+
+    pub fn written_list(&self) -> String {
+        parenthesized(&self.written_names())
     }
 
     pub fn written_names(&self) -> Vec<&str> {
         self.written().map(|column| self.columns[column].sql.as_str()).collect()
     }
+}
+
+fn parenthesized(columns: &[&str]) -> String {
+    if columns.is_empty() { String::new() } else { format!(" ({})", columns.join(", ")) }
 }
 
 pub(super) fn all(tests: impl IntoIterator<Item = String>) -> String {

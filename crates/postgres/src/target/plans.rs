@@ -65,10 +65,9 @@ impl Target {
         let lacking: Vec<&Met<'_>> = tables.iter().filter(lacks_plan).collect();
         let found = join_all(lacking.iter().map(|table| self.describe(&table.shape.name))).await;
         for (Met { shape, first_change, .. }, found) in lacking.into_iter().zip(found) {
-            let plan = found
-                .doing(&format!("describe {} at the destination", shape.name))
-                .and_then(|found| Plan::new(shape, found));
-            let plan = plan.map_err(|fault| Refusal { fault, change: Some(*first_change), conflict: None })?;
+            let found = found.doing(&format!("describe {} at the destination", shape.name))?;
+            let plan = self.plan_for(shape, found).await;
+            let plan = plan.map_err(|refusal| Refusal { change: Some(*first_change), ..*refusal })?;
             self.plans.insert(shape.table, Planned { plan, fast: HashMap::default(), exact: HashMap::default() });
         }
         Ok(())

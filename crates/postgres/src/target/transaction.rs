@@ -45,6 +45,15 @@ impl Target {
         crate::sql::list(parts.into_iter().flatten(), "; ")
     }
 
+    pub(super) fn is_in_transaction(&self) -> bool {
+        self.transaction != Transaction::None
+    }
+
+    pub(super) async fn abort_transaction(&mut self) -> Result<()> {
+        self.ending();
+        self.client.batch_execute("ROLLBACK").await.doing("roll back at the destination")
+    }
+
     /// COMMIT or ROLLBACK is about to be sent.
     pub(super) fn ending(&mut self) {
         (self.transaction, self.reordered) = (Transaction::None, false);

@@ -80,7 +80,10 @@ impl Target {
         self.plan(tables).await?;
         if changes[0].op == Op::Truncate {
             self.begin().await?;
-            self.empty(&tables.iter().map(|table| &table.shape.name).collect::<Vec<_>>()).await?;
+            let emptied = self.not_kept(tables.iter().map(|table| table.shape).collect()).await?;
+            if !emptied.is_empty() {
+                self.empty(&emptied.iter().collect::<Vec<_>>()).await?;
+            }
             return Ok(Vec::new());
         }
         let before_exact = match self.reduce(changes, tables) {

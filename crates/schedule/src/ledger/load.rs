@@ -2,8 +2,8 @@
 
 use millrace_model::{
     Position,
-    blueprint::Table,
     report::{LoadOrder, Phase},
+    schema::LoadedTable,
 };
 
 use super::Ledger;
@@ -50,13 +50,15 @@ impl Ledger {
             let ids = self.ids(|entry| order.tables.as_ref().is_none_or(|ids| ids.contains(&entry.table.id)));
             ids.iter().for_each(|id| self.edit(*id).replace = true);
             self.want(ids);
+            self.describe_again(Position::default());
             self.progress.load_order = order.number;
             self.forget_mended_loss();
         }
     }
 
-    pub fn awaits_rows(&self) -> bool {
-        self.progress.unfinished && self.any(Stage::awaits_rows)
+    /// Whether it wants rows, or a description.
+    pub fn awaits_load(&self) -> bool {
+        self.progress.unfinished && (self.progress.stale || self.any(Stage::awaits_rows))
     }
 
     /// Those of the `offered` tables that this attempt is to load.
@@ -70,8 +72,8 @@ impl Ledger {
         usable.filter_map(|id| self.table(*id)).filter(takes).collect()
     }
 
-    pub fn start_copy(&mut self, table: &Table, attempt: u64, snapshot: Position) {
-        let columns = table.partition_by.is_none().then(|| table.copied_columns());
+    pub fn start_copy(&mut self, table: &LoadedTable, attempt: u64, snapshot: Position) {
+        let columns = table.columns.clone();
         let entry = self.edit(table.id);
         entry.stage = Stage::Copying(Copying { attempt, snapshot, columns, cleared: false });
         entry.table.name = table.name.clone();
@@ -106,11 +108,22 @@ impl Ledger {
 
     /// Nothing more will come for requests up to this one, so what is unfinished is asked for again.
     pub fn served(&mut self, request: u64) {
+        if self.progress.stale && self.progress.request <= request {
+            self.progress.request += 1;
+        }
         self.want(self.ids(|entry| entry.stage.awaits_rows() && entry.request <= request));
     }
 
-    pub fn next_to_build(&self) -> Option<&TableEntry> {
-        self.progress.unfinished.then(|| self.tables().find(|entry| matches!(entry.stage, Stage::Building(_))))?
+    /// With its snapshot.
+    pub fn next_to_build(&self) -> Option<(&TableEntry, Position)> {
+        let building = |entry| {
+            if let &TableEntry { stage: Stage::Building(snapshot), .. } = entry {
+                Some((entry, snapshot))
+            } else {
+                None
+            }
+        };
+        self.progress.unfinished.then(|| self.tables().find_map(building))?
     }
 
     pub fn built(&mut self, table: u32) {
@@ -154,7 +167,9 @@ impl Ledger {
 
     /// Whether the sink can now tie the loaded tables together.
     pub fn ready_to_finish(&self) -> bool {
-        self.progress.unfinished && !self.any(|stage| *stage != Stage::Live)
+        self.progress.unfinished
+            && !self.progress.stale
+            && !self.any(|stage| !matches!(stage, Stage::Live | Stage::Aside))
     }
 
     pub fn finished(&mut self) {

@@ -9,15 +9,17 @@
 //! twice side by side would keep live tables moving meanwhile, but might never converge.
 
 mod load;
+mod schema;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::{Cursor, Position, Signal, TableRef, report::Phase};
+use millrace_model::{Cursor, Position, Signal, TableRef, report::Phase, schema::SequenceValues};
 use serde::{Deserialize, Serialize};
 
 pub use load::Chunk;
+pub use schema::Membership;
 
 use crate::{Stage, TableEntry};
 
@@ -32,6 +34,8 @@ pub struct Progress {
     pub request: u64,
     /// The last load order carried out.
     pub load_order: u64,
+    /// The last passthrough run or skipped.
+    pub passthrough: u64,
     /// Why tables are lost.
     pub lost: Option<String>,
     /// The stream has been told its tables.
@@ -46,6 +50,15 @@ pub struct Progress {
     renumbered: bool,
     /// The sink has yet to tie loaded tables together.
     unfinished: bool,
+    /// The sink has had a description, and every schema change since.
+    described: bool,
+    /// A description is due.
+    stale: bool,
+    /// One from before this position is of no use.
+    schema_at: Position,
+    /// Those that came while it was due.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    sequence_values: SequenceValues,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -91,7 +104,8 @@ impl Ledger {
 
     /// Its tables in ascending order, if all of them take every new change.
     pub fn live_tables(&self) -> Option<Vec<u32>> {
-        (self.phase() == Phase::Live && self.progress.replay.is_none()).then(|| self.tables.keys().copied().collect())
+        (self.phase() == Phase::Live && self.progress.replay.is_none())
+            .then(|| self.ids(|entry| entry.stage == Stage::Live))
     }
 
     pub fn phase(&self) -> Phase {
@@ -160,8 +174,16 @@ impl Ledger {
             Signal::Tables(tables) => self.set_tables(tables),
             Signal::Marker(number) => self.progress.marker = self.progress.marker.max(number),
             Signal::Break(reason) => self.lose(self.progress.done.at, reason),
-            Signal::Routes(_) => {}
+            Signal::Redescribe => self.describe_again(self.progress.done.at),
+            Signal::Routes(_) | Signal::Schema(_) | Signal::Sequences(_) | Signal::Passthrough(_) => {}
         }
+    }
+
+    /// False if the passthrough with this number has been met before.
+    pub fn pass_through(&mut self, number: u64) -> bool {
+        let is_new = number > self.progress.passthrough;
+        self.progress.passthrough = self.progress.passthrough.max(number);
+        is_new
     }
 
     /// Notes that the queue lacks changes before `resume`.
@@ -176,7 +198,7 @@ impl Ledger {
 
     /// Notes that changes up to `upto` may be missing, so that live tables cannot be trusted.
     pub fn lose(&mut self, upto: Position, reason: String) {
-        self.progress.renumbered = true;
+        (self.progress.renumbered, self.progress.described) = (true, false);
         let live = self.ids(|entry| entry.stage == Stage::Live);
         // Without a list of tables there is no telling what was missed.
         if !live.is_empty() || !self.progress.routed {
@@ -184,6 +206,7 @@ impl Ledger {
         }
         live.into_iter().for_each(|id| self.edit(id).stage = Stage::Lost);
         self.reload_snapshots_before(upto);
+        self.describe_if_never();
     }
 
     fn reload_snapshots_before(&mut self, position: Position) {
@@ -212,21 +235,17 @@ impl Ledger {
                 Some(_) => self.edit(table.id).table = table.clone(),
                 None => {
                     added.push(table.id);
-                    let entry = TableEntry {
-                        table,
-                        stage: Stage::Wanted,
-                        request: 0,
-                        replace: false,
-                        rows: 0,
-                        estimated_rows: 0,
-                    };
-                    self.tables.insert(entry.table.id, entry);
+                    self.tables.insert(table.id, TableEntry::new(table, Stage::Wanted));
                 }
             }
         }
-        self.want(added);
         self.progress.routed = true;
+        if !added.is_empty() {
+            self.describe_again(self.progress.done.at);
+        }
+        self.want(added);
         self.forget_mended_loss();
+        self.describe_if_never();
     }
 
     fn forget_mended_loss(&mut self) {

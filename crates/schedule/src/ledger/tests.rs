@@ -1,4 +1,4 @@
-use millrace_model::{Lsn, TableName, blueprint::Table, report::LoadOrder};
+use millrace_model::{Lsn, TableName, report::LoadOrder, schema::LoadedTable};
 
 use super::*;
 
@@ -22,17 +22,8 @@ fn routed(ids: &[u32]) -> Ledger {
 }
 
 fn start(ledger: &mut Ledger, id: u32, attempt: u64, snapshot: u64) {
-    let table = Table {
-        id,
-        name: name(id),
-        columns: vec![],
-        partition_by: None,
-        storage_options: None,
-        build: vec![],
-        attach: vec![],
-        foreign_keys: vec![],
-        estimated_rows: 0,
-    };
+    let table = LoadedTable { id, name: name(id), columns: Some(vec![]), estimated_rows: 0 };
+    ledger.described();
     ledger.start_copy(&table, attempt, at(snapshot));
 }
 

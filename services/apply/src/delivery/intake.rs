@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use millrace_model::{Reservation, Result, TableName};
+use millrace_model::{Fault, Reservation, Result, Severity, TableName};
 use millrace_queue::{Message, Messages};
 use millrace_schedule::{Chunk, Copying, Ledger, Stage};
 use millrace_wire::{LoadEntry, LoadReader, LoadStart};
@@ -18,12 +18,15 @@ pub struct Intake {
     reader: LoadReader,
     /// Its end is still to come.
     in_attempt: bool,
+    /// An attempt that starts once the stream has come to its snapshot, with the offset behind its start.
+    waiting: Option<(u64, LoadStart, u64)>,
     _memory: Reservation,
 }
 
 impl Intake {
-    pub async fn next(&mut self) -> Result<Message> {
-        self.messages.next().await
+    /// `None` while an attempt waits.
+    pub fn next(&mut self) -> Option<impl Future<Output = Result<Message>>> {
+        self.waiting.is_none().then(|| self.messages.next())
     }
 }
 
@@ -36,7 +39,7 @@ struct Gathered {
 
 impl Delivery<'_> {
     pub(super) async fn open_or_close_intake(&mut self) -> Result<()> {
-        if !self.ledger.awaits_rows() {
+        if !self.ledger.awaits_load() {
             self.intake.take_if(|intake| !intake.in_attempt);
         } else if self.intake.is_none() {
             let queue = self.stream.load_queue(&self.store.installation);
@@ -50,7 +53,8 @@ impl Delivery<'_> {
             self.commit().await?;
             let messages = self.queues.read(&queue, self.load_offset).await?;
             let _memory = self.memory.take(self.queues.bytes_per_reader());
-            self.intake = Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, _memory });
+            self.intake =
+                Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, waiting: None, _memory });
         }
         Ok(())
     }
@@ -65,13 +69,17 @@ impl Delivery<'_> {
                 intake.reader.push(&message.payload).or_else(|unreadable| unreadable.fault().map_or(Ok(None), Err))?;
             if let Some((attempt, entry)) = entry {
                 intake.in_attempt = !matches!(entry, LoadEntry::End { .. });
+                if let LoadEntry::Start(start) = entry {
+                    intake.waiting = Some((attempt, start, message.offset + 1));
+                    break;
+                }
                 self.take_entry(attempt, entry, &mut gathered).await?;
             }
             self.load_offset = message.offset + 1;
             taken += 1;
             let has_room = taken < ENTRIES_PER_COMMIT && self.memory.try_grow(&mut memory, (taken + 1) * ENTRY_BYTES);
             if let Some(intake) = self.intake.as_mut().filter(|_| has_room) {
-                next = intake.next().now_or_never().transpose()?;
+                next = intake.next().and_then(FutureExt::now_or_never).transpose()?;
             }
         }
         self.copy(&mut gathered).await?;
@@ -83,10 +91,7 @@ impl Delivery<'_> {
             self.copy(gathered).await?;
         }
         match entry {
-            LoadEntry::Start(start) => {
-                self.commit().await?;
-                self.start_attempt(attempt, start).await?;
-            }
+            LoadEntry::Start(_) => unreachable!("a start waits for the stream"),
             LoadEntry::End { request } => self.ledger.served(request),
             LoadEntry::Rows { table, before, count, last, data } => {
                 let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count) else { return Ok(()) };
@@ -105,17 +110,55 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    async fn start_attempt(&mut self, attempt: u64, start: LoadStart) -> Result<()> {
-        let takers = self.ledger.takers(attempt, start.request, start.snapshot, &start.tables);
-        if takers.is_empty() {
+    pub(super) async fn start_attempt_if_due(&mut self) -> Result<()> {
+        let Some(waiting) = self.intake.as_mut().map(|intake| &mut intake.waiting).filter(|waiting| waiting.is_some())
+        else {
             return Ok(());
-        }
-        let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
-        self.reporter.set_notes(self.sink.prepare(&start.blueprint, &takers, &start.slot).await?);
-        for table in start.blueprint.tables().filter(|table| taken.contains(&table.id)) {
-            self.ledger.start_copy(table, attempt, start.snapshot);
-        }
+        };
+        let done = self.ledger.progress().done.at;
+        let Some((attempt, start, offset)) = waiting.take_if(|(_, start, _)| start.snapshot <= done) else {
+            self.reporter.wrote_parts();
+            return Ok(());
+        };
+        let resume = format!("Then run `millrace resume {}`.", self.stream.name());
+        self.start_attempt(attempt, &start).await.map_err(|fault| match fault.severity {
+            Severity::Blocked if !fault.remedy.contains("millrace resume") => {
+                Fault { remedy: format!("{} {resume}", fault.remedy), ..fault }
+            }
+            _ => fault,
+        })?;
+        self.load_offset = offset;
         self.commit().await
+    }
+
+    async fn start_attempt(&mut self, attempt: u64, start: &LoadStart) -> Result<()> {
+        let LoadStart { request, snapshot, slot, loaded, description } = start;
+        let offered: Vec<u32> = loaded.iter().map(|table| table.id).collect();
+        let takers = self.ledger.takers(attempt, *request, *snapshot, &offered);
+        let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
+        self.sink.identify(slot).await?;
+        if self.ledger.needs_description() {
+            if !self.ledger.can_use(description, *snapshot) {
+                self.ledger.served(u64::MAX);
+                return Ok(());
+            }
+            let mut altered = self.sink.conform(description, &self.ledger, *snapshot).await?;
+            self.ledger.allow_replacing(&altered.replace);
+            [&mut altered.replace, &mut altered.restart]
+                .into_iter()
+                .for_each(|ids| ids.retain(|id| !taken.contains(id)));
+            let values = self.ledger.described();
+            self.ledger.altered(&altered, *snapshot);
+            self.reporter.add_notes([altered.notes, self.sink.set_sequences(&values).await?].concat());
+        }
+        let takers: Vec<_> = taken.iter().filter_map(|id| self.ledger.table(*id)).collect();
+        if !takers.is_empty() {
+            self.sink.prepare(&takers, description, *snapshot).await?;
+        }
+        for table in loaded.iter().filter(|table| taken.contains(&table.id)) {
+            self.ledger.start_copy(table, attempt, *snapshot);
+        }
+        Ok(())
     }
 
     async fn copy(&mut self, gathered: &mut Gathered) -> Result<()> {

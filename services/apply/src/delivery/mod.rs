@@ -9,6 +9,7 @@ mod batch;
 mod crew;
 mod feed;
 mod intake;
+mod signals;
 mod transactions;
 
 use std::{
@@ -67,9 +68,11 @@ pub struct Delivery<'a> {
     unsynced: bool,
     /// A large transaction was rolled back because its parts stopped coming.
     stalled: bool,
+    /// The open transaction has changed the schema, or the ledger beyond its progress.
+    has_altered: bool,
     intake: Option<Intake>,
     load_offset: u64,
-    builds: JoinSet<Result<u32>>,
+    builds: JoinSet<Result<(u32, Vec<String>)>>,
     /// The transaction whose recorded conflict still says that it stopped the stream.
     open_conflict: Option<u64>,
     needed: watch::Sender<u64>,
@@ -88,7 +91,7 @@ struct Counters {
 enum Input {
     Stream(Next),
     Load(Message),
-    Built(u32),
+    Built((u32, Vec<String>)),
     Quiet,
     Tidy,
 }
@@ -117,6 +120,7 @@ impl<'a> Delivery<'a> {
             rewind: false,
             unsynced: false,
             stalled: false,
+            has_altered: false,
             intake: None,
             load_offset,
             builds: JoinSet::new(),
@@ -155,7 +159,7 @@ impl<'a> Delivery<'a> {
             }
             let input = tokio::select! {
                 next = feed.next() => Input::Stream(next?),
-                Some(message) = OptionFuture::from(self.intake.as_mut().map(Intake::next)) => Input::Load(message?),
+                Some(message) = OptionFuture::from(self.intake.as_mut().and_then(Intake::next)) => Input::Load(message?),
                 Some(built) = self.builds.join_next() => Input::Built(built.map_err(Fault::passing)??),
                 Some(()) = OptionFuture::from(quiet_at.map(tokio::time::sleep_until)) => Input::Quiet,
                 Some(()) = OptionFuture::from(tidy_at.map(tokio::time::sleep_until)) => Input::Tidy,
@@ -164,7 +168,8 @@ impl<'a> Delivery<'a> {
                 Input::Stream(_) if self.stalled => self.rewind = true,
                 Input::Stream(next) => self.take(next, &mut feed).await?,
                 Input::Load(message) => self.take_load(message).await?,
-                Input::Built(table) => {
+                Input::Built((table, notes)) => {
+                    self.reporter.add_notes(notes);
                     self.ledger.built(table);
                     self.commit().await?;
                 }
@@ -191,18 +196,19 @@ impl<'a> Delivery<'a> {
 
     /// Starts whatever the load is ready for.
     async fn advance_load(&mut self, crew: &mut Crew) -> Result<()> {
-        if self.ledger.phase() == Phase::Loading {
-            // They would not see what the load creates.
+        self.start_attempt_if_due().await?;
+        if std::mem::take(&mut self.has_altered) || self.ledger.phase() == Phase::Loading {
+            // They would not see what has been created.
             crew.dismiss();
         }
         if self.ledger.ready_to_finish() {
-            self.sink.finish().await?;
+            self.reporter.add_notes(self.sink.finish(&self.ledger).await?);
             self.ledger.finished();
             self.commit().await?;
         }
-        if let Some(entry) = self.ledger.next_to_build().filter(|_| self.builds.is_empty()) {
-            let (table, build) = (entry.table.id, self.sink.build(&entry.table.name));
-            self.builds.spawn(async move { build.await.map(|()| table) });
+        if let Some((entry, snapshot)) = self.ledger.next_to_build().filter(|_| self.builds.is_empty()) {
+            let (table, build) = (entry.table.id, self.sink.build(&entry.table, snapshot));
+            self.builds.spawn(async move { build.await.map(|notes| (table, notes)) });
         }
         self.open_or_close_intake().await
     }
@@ -214,7 +220,13 @@ impl<'a> Delivery<'a> {
 
     /// The queue keeps what a crash of the destination could undo.
     async fn commit_with(&mut self, durability: Durability) -> Result<()> {
+        let obeyed = self.ledger.progress().load_order;
         self.ledger.obey(&self.stream.orders.loads);
+        if self.ledger.progress().load_order > obeyed
+            && self.stream.orders.loads.iter().any(|order| order.tables.is_none())
+        {
+            self.reporter.forget_notes();
+        }
         self.rewind |= self.ledger.settle();
         self.sink.commit(&self.ledger, durability).await?;
         self.unsynced = durability == Durability::Later;

@@ -6,7 +6,7 @@ use millrace_model::{
     Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
     report::Phase,
 };
-use millrace_schedule::{Durability, Refusal, Settled};
+use millrace_schedule::{Altered, Durability, Refusal, Settled};
 use millrace_wire::{Event, Item, Piece};
 
 use super::{
@@ -25,11 +25,20 @@ struct Refused {
     /// The piece to blame, and the change within it.
     blamed: Option<(usize, u64)>,
     conflict: Option<Conflict>,
+    misfit: Option<u32>,
+}
+
+/// What has been written of a batch, or of a large transaction.
+#[derive(Default)]
+struct Written {
+    changes: u64,
+    /// Those that count once it has been passed.
+    signals: Vec<Signal>,
 }
 
 impl From<Fault> for Box<Refused> {
     fn from(fault: Fault) -> Self {
-        Box::new(Refused { fault, blamed: None, conflict: None })
+        Box::new(Refused { fault, blamed: None, conflict: None, misfit: None })
     }
 }
 
@@ -91,7 +100,8 @@ impl Delivery<'_> {
                 rest.retain(|_| is_held.next() == Some(&true));
                 // Out of order, neither a conflict nor its blame can be trusted.
                 if self.sink.write(&rest, OnConflict::Stop).await.is_ok() {
-                    match self.complete(&batch.pieces, held.len() as u64).await {
+                    match self.complete(batch.last(), Written { changes: held.len() as u64, signals: Vec::new() }).await
+                    {
                         Err(fault) if fault.severity == Severity::Blocked => {}
                         outcome => return outcome,
                     }
@@ -120,12 +130,13 @@ impl Delivery<'_> {
         let mut batches = vec![pieces];
         while let Some(batch) = batches.pop().filter(|_| !self.rewind) {
             let delivered = async {
-                let changes = self.write(batch, 0).await?;
-                Ok::<(), Box<Refused>>(self.complete(batch, changes).await?)
+                let mut written = Written::default();
+                self.write(batch, &mut written).await?;
+                Ok::<(), Box<Refused>>(self.complete(&batch[batch.len() - 1], written).await?)
             };
             let Err(refused) = delivered.await else { continue };
             if batch.len() == 1 || refused.fault.severity != Severity::Blocked {
-                return Err(self.stop(&batch[0], *refused).await);
+                return self.mend_or_stop(&batch[0], *refused).await;
             }
             self.start_over().await?;
             let cut = refused.blamed.map_or(batch.len() / 2, |(piece, _)| piece);
@@ -137,15 +148,13 @@ impl Delivery<'_> {
     }
 
     async fn deliver_parts(&mut self, mut parts: Arc<Batch>, feed: &mut Feed<'_>) -> Result<()> {
-        let (mut changes, mut signals) = (0, Vec::new());
+        let mut written = Written::default();
         loop {
-            match feed.meanwhile(&parts, None, self.write(&parts.pieces, changes)).await {
-                Ok(written) => changes += written,
-                Err(refused) => return Err(self.stop(parts.first(), *refused).await),
+            if let Err(refused) = feed.meanwhile(&parts, None, self.write(&parts.pieces, &mut written)).await {
+                return self.mend_or_stop(parts.first(), *refused).await;
             }
-            signals.extend(parts.pieces.iter().filter(|part| part.has_signal || part.last).cloned());
             if parts.last().last {
-                return match self.complete(&signals, changes).await {
+                return match self.complete(parts.last(), written).await {
                     Ok(()) => Ok(()),
                     Err(fault) => Err(self.stop(parts.first(), *Box::from(fault)).await),
                 };
@@ -156,38 +165,61 @@ impl Delivery<'_> {
                 Ok(Ok(Next::Batch(next, _))) => next,
                 Ok(Err(fault)) => return Err(fault),
                 // The reader says Abandon before anything that is not the next part.
-                Ok(Ok(Next::Event(_))) => return self.sink.roll_back().await,
+                Ok(Ok(Next::Event(_))) => return self.start_over().await,
                 Err(_) => {
                     self.stalled = true;
-                    return self.sink.roll_back().await;
+                    return self.start_over().await;
                 }
             };
         }
     }
 
-    /// Writes the changes that count, and returns their number. `earlier` were in earlier parts.
-    async fn write(&mut self, pieces: &[Piece], earlier: u64) -> Result<u64, Box<Refused>> {
-        let (orders, sequence) = (&self.stream.orders, pieces[0].header.sequence);
-        if orders.skip.contains(&sequence) {
-            return Ok(0);
-        }
+    /// Writes the changes that count, and takes in the signals among them.
+    async fn write(&mut self, pieces: &[Piece], written: &mut Written) -> Result<(), Box<Refused>> {
+        let is_skipped = self.stream.orders.skip.contains(&pieces[0].header.sequence);
         let mut changes: Vec<Change<'_>> = Vec::with_capacity(pieces.iter().map(|piece| piece.change_count).sum());
         let mut starts = Vec::with_capacity(pieces.len());
         for piece in pieces {
             starts.push(changes.len());
-            changes
-                .extend(piece.changes().filter(|change| self.ledger.admits(change.shape.table, piece.header.position)));
+            for item in piece.items() {
+                match item {
+                    Item::Change(change)
+                        if !is_skipped && self.ledger.admits(change.shape.table, piece.header.position) =>
+                    {
+                        changes.push(change);
+                    }
+                    // Only one transaction is in a batch that has a signal.
+                    Item::Signal(signal) if self.ledger.is_new(piece.header.position) => {
+                        self.write_changes(pieces, &starts, &std::mem::take(&mut changes), written).await?;
+                        starts.fill(0);
+                        written.signals.extend(self.take_signal(signal, piece.header).await?);
+                    }
+                    _ => {}
+                }
+            }
         }
+        self.write_changes(pieces, &starts, &changes, written).await
+    }
+
+    /// `starts` has the index of each piece's first change.
+    async fn write_changes(
+        &mut self,
+        pieces: &[Piece],
+        starts: &[usize],
+        changes: &[Change<'_>],
+        written: &mut Written,
+    ) -> Result<(), Box<Refused>> {
+        let (orders, sequence, earlier) = (&self.stream.orders, pieces[0].header.sequence, written.changes);
         let locate = |index: usize| {
             let piece = starts.partition_point(|start| *start <= index) - 1;
             let is_whole = pieces[piece].first && pieces[piece].last;
-            (piece, if is_whole { (index - starts[piece]) as u64 } else { earlier + index as u64 })
+            (piece, earlier + (if is_whole { index - starts[piece] } else { index }) as u64)
         };
         let on_conflict =
             if orders.force == Some(sequence) { OnConflict::Force } else { self.stream.settings.on_conflict };
-        let settled = self.sink.write(&changes, on_conflict).await.map_err(|refusal| {
-            let Refusal { fault, change, conflict } = *refusal;
-            Refused { fault, blamed: change.map(locate), conflict }
+        let settled = self.sink.write(changes, on_conflict).await.map_err(|refusal| {
+            let Refusal { fault, change, conflict, misfit } = *refusal;
+            Refused { fault, blamed: change.map(locate), conflict, misfit }
         })?;
         if let Some(Settled { conflict, .. }) = settled.first() {
             let resolution = if on_conflict == OnConflict::Force { Resolution::Forced } else { Resolution::Ignored };
@@ -205,39 +237,50 @@ impl Delivery<'_> {
             self.store.record_conflicts(&self.stream.id, &records).await?;
             self.counters.conflicts.add(records.len() as u64);
         }
-        Ok(changes.len() as u64)
+        written.changes += changes.len() as u64;
+        Ok(())
     }
 
-    /// Commits after the last of `pieces`, whose changes have been written.
-    async fn complete(&mut self, pieces: &[Piece], changes: u64) -> Result<()> {
-        let last = pieces.last().expect("a batch has a piece");
+    /// Commits what has been written, up to `last`.
+    async fn complete(&mut self, last: &Piece, written: Written) -> Result<()> {
         let (header, before) = (last.header, self.ledger.progress().sequence);
         if self.stream.orders.skip.contains(&header.sequence) {
             self.store.record_skip(&self.stream.id, &record(last, 0, Resolution::Skipped, None)).await?;
             tracing::warn!("{}: skipped transaction {}", self.stream.name(), header.sequence);
         }
-        let is_new = self.ledger.is_new(header.position);
         self.ledger.pass(last.resume, header.sequence, header.committed_at);
-        for item in pieces.iter().filter(|piece| is_new && piece.has_signal).flat_map(Piece::items) {
-            if let Item::Signal(mut signal) = item {
-                if let Signal::Tables(tables) = &mut signal {
-                    tables.retain(|table| self.stream.selection.selects(table));
-                }
-                self.ledger.signal(signal);
+        for mut signal in written.signals {
+            if let Signal::Tables(tables) = &mut signal {
+                tables.retain(|table| self.stream.selection.selects(table));
             }
+            self.ledger.signal(signal);
         }
         // Markers and loads are promises to others, and the store forgets orders that have been carried out.
         let is_routine =
             is_plain(last, &self.stream.orders) && self.ledger.phase() == Phase::Live && self.open_conflict.is_none();
         self.commit_with(if is_routine { Durability::Later } else { Durability::Now }).await?;
         self.counters.transactions.add(self.ledger.progress().sequence.saturating_sub(before));
-        self.counters.changes.add(changes);
+        self.counters.changes.add(written.changes);
         Ok(())
+    }
+
+    /// A table that has changed its form unannounced is loaded, and the transaction is read again without it.
+    async fn mend_or_stop(&mut self, piece: &Piece, refused: Refused) -> Result<()> {
+        let Some(table) = refused.misfit else { return Err(self.stop(piece, refused).await) };
+        self.start_over().await?;
+        if self.ledger.table(table).is_none() {
+            return Err(self.stop(piece, refused).await);
+        }
+        tracing::warn!("{}: {}, and is loaded again", self.stream.name(), refused.fault.cause);
+        let altered = Altered { replace: vec![table], needs_description: true, ..Altered::default() };
+        self.ledger.altered(&altered, piece.header.position);
+        self.rewind = true;
+        self.commit().await
     }
 
     /// The fault that stops the stream at this transaction, with what an operator can do about it.
     async fn stop(&mut self, piece: &Piece, refused: Refused) -> Fault {
-        let (Refused { fault, blamed, conflict }, header, name) = (refused, piece.header, self.stream.name());
+        let (Refused { fault, blamed, conflict, .. }, header, name) = (refused, piece.header, self.stream.name());
         if fault.severity != Severity::Blocked || header.sequence == 0 {
             return fault;
         }

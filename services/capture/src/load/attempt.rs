@@ -1,9 +1,12 @@
-//! One attempt at a load: one snapshot, and the rows of every table that awaits them.
+//! One attempt at a load: one snapshot, the schema as of it, and the rows of every table that awaits them.
 
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use millrace_model::{Fault, Position, Result, Signal, blueprint::Table};
+use millrace_model::{
+    Fault, Position, Result, Signal,
+    schema::{Description, LoadedTable},
+};
 use millrace_postgres::source::{Snapshot, Source};
 use millrace_store::StreamPlan;
 use millrace_wire::{LoadEntry, LoadStart};
@@ -20,22 +23,23 @@ impl Loads {
         let mut window = Window::open(store, &*self.queues, stream).await?;
         let _turn = self.turns.acquire().await.map_err(Fault::passing)?;
         let (attempt, request) = (store.begin_load_attempt(&stream.id).await?, window.request);
-        if window.awaited(request).next().is_some() {
-            let mut source = self.source.connect().await?;
-            let mut snapshot = {
-                let _slot = self.spare_slot.lock().await;
-                self.capture.behind_open_transactions(self.source.snapshot(attempt)).await?
-            };
-            // So that even an idle stream comes to stand beyond the snapshot.
-            source.signal(&Signal::Marker(0)).await?;
-            let pid = snapshot.pid;
-            let whole = tokio::select! {
-                whole = self.send_tables(stream, attempt, &mut snapshot, &mut window) => whole?,
-                fault = give_way(&mut source, pid) => return fault,
-            };
-            if !whole {
-                return Ok(());
-            }
+        let mut source = self.source.connect().await?;
+        let mut snapshot = {
+            let _slot = self.spare_slot.lock().await;
+            self.capture.behind_open_transactions(self.source.snapshot(attempt)).await?
+        };
+        let carried: Vec<u32> = window.tables.iter().map(|table| table.table.id).collect();
+        let description = snapshot.describe(&stream.selection, &carried, &mut source).await?;
+        // These also bring even an idle stream beyond the snapshot.
+        let (values, _) = source.sample_sequences().await?;
+        source.signal(&Signal::Sequences(values)).await?;
+        let pid = snapshot.pid;
+        let whole = tokio::select! {
+            whole = self.send_tables(stream, attempt, description, &mut snapshot, &mut window) => whole?,
+            fault = give_way(&mut source, pid) => return fault,
+        };
+        if !whole {
+            return Ok(());
         }
         window.send(attempt, &LoadEntry::End { request }).await?;
         store.mark_load_served(&stream.id, request).await
@@ -45,17 +49,12 @@ impl Loads {
         &self,
         stream: &StreamPlan,
         attempt: u64,
+        description: Description,
         snapshot: &mut Snapshot,
         window: &mut Window<'_>,
     ) -> Result<bool> {
         let request = window.request;
-        let loaded: Vec<u32> = window.awaited(request).collect();
-        let carried: Vec<u32> = window.tables.iter().map(|table| table.table.id).collect();
-        let blueprint = snapshot.blueprint(&loaded, &carried, &stream.selection).await?;
-        let tables: Vec<Table> = blueprint.tables().filter(|table| loaded.contains(&table.id)).cloned().collect();
-        if tables.is_empty() {
-            return Err(Fault::passing("the tables to load are no longer at the source"));
-        }
+        let tables = snapshot.tables(&window.awaited(request).collect::<Vec<_>>()).await?;
         snapshot.check_readable(&tables).await?;
         if stream.load_fault.is_some() {
             self.capture.node.store.set_load_fault(&stream.id, None).await?;
@@ -64,8 +63,8 @@ impl Loads {
             request,
             snapshot: Position::new(self.incarnation, snapshot.lsn),
             slot: self.capture.objects(),
-            tables: tables.iter().map(|table| table.id).collect(),
-            blueprint,
+            loaded: tables.clone(),
+            description,
         };
         window.send(attempt, &LoadEntry::Start(start)).await?;
         for table in &tables {
@@ -79,13 +78,13 @@ impl Loads {
 
 /// False if it was given up.
 async fn send_table(
-    table: &Table,
+    table: &LoadedTable,
     attempt: u64,
     request: u64,
     snapshot: &mut Snapshot,
     window: &mut Window<'_>,
 ) -> Result<bool> {
-    let mut rows = if table.partition_by.is_none() { Some(snapshot.rows(table).await?) } else { None };
+    let mut rows = if table.columns.is_some() { Some(snapshot.rows(table).await?) } else { None };
     let mut before = 0;
     loop {
         let (mut data, mut count) = (Vec::new(), 0);

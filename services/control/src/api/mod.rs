@@ -99,6 +99,10 @@ async fn conflicts(State(control): State<Control>, streams: Options<Streams>) ->
     ok(control.conflicts(streams.map_err(malformed)?.0).await?)
 }
 
+async fn passthroughs(State(control): State<Control>, streams: Options<Streams>) -> Reply {
+    ok(control.passthroughs(streams.map_err(malformed)?.0).await?)
+}
+
 fn definition_routes(kind: Kind) -> Router<Control> {
     let list = async move |State(control): State<Control>| {
         ok(json!({ kind.collection(): control.definitions().await?.collection(kind) }))
@@ -128,6 +132,9 @@ impl Control {
             .route("/v1/export", get(async |State(control): State<Control>| ok(control.definitions().await?)))
             .route("/v1/define", post(define))
             .route("/v1/conflicts", get(conflicts))
+            .route("/v1/check", get(async |State(control): State<Control>| ok(control.check().await?)))
+            .route("/v1/passthroughs", get(passthroughs))
+            .route("/v1/passthrough", command(|control, request| async move { control.pass_through(request).await }))
             .route("/v1/jobs/{id}", get(job))
             .route("/v1/wait", command(|control, request| async move { control.wait(request).await }))
             .route("/v1/pause", command(|control, request| async move { control.pause(request).await }))

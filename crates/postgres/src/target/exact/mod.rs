@@ -102,7 +102,8 @@ impl Target {
         outcome: Result<Option<ConflictKind>, DbError>,
     ) -> Result<Option<Conflict>, Box<Refusal>> {
         let conflict = |kind| Conflict::new(change, &self.plans[&change.shape.table].plan.identifying(), kind);
-        let refusal = |fault, conflict| Err(Box::new(Refusal { fault, change: None, conflict: Some(conflict) }));
+        let refusal =
+            |fault, conflict| Err(Box::new(Refusal { fault, change: None, conflict: Some(conflict), misfit: None }));
         let conflict = match outcome {
             Ok(None) => return Ok(None),
             Ok(Some(kind)) => conflict(kind),

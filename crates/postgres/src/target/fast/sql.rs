@@ -120,9 +120,9 @@ pub fn statement(plan: &Plan, kind: &Kind) -> (String, Vec<Input>) {
             format!("{} SELECT {values} FROM {}", plan.insert_into(&plan.written_names()), builder.rows())
         }
         Kind::Copy => {
-            let columns = plan.written().map(|column| &plan.shape.columns[column].name);
+            let columns = plan.written_list();
             let format = if binary_forms(plan).is_some() { "binary" } else { "text" };
-            format!("COPY {}{} FROM STDIN (FORMAT {format})", plan.name, crate::sql::column_list(columns))
+            format!("COPY {}{columns} FROM STDIN (FORMAT {format})", plan.name)
         }
     };
     (sql, builder.inputs)

@@ -1,0 +1,105 @@
+//! A source's schema, and changes to it. They travel as descriptions of objects, never as the user's SQL.
+
+mod object;
+
+use serde::{Deserialize, Serialize};
+
+pub use object::{Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Object, Place, SchemaRef, Table};
+
+use crate::{Selection, TableName, TableRef};
+
+/// What one command did.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SchemaChange {
+    /// Such as `ALTER TABLE`.
+    pub command: String,
+    /// As they are afterwards.
+    pub objects: Vec<Object>,
+    pub dropped: Vec<Dropped>,
+    /// Those of the tables among `objects` whose changes are in the log.
+    pub published: Vec<u32>,
+    /// Those that are in it only from here on.
+    pub joined: Vec<u32>,
+    /// Tables whose rows it changed without logging them.
+    pub rewritten: Vec<u32>,
+    /// Those of the joined and rewritten tables that have no rows.
+    pub empty: Vec<u32>,
+    /// Why `objects` may lack something.
+    pub undescribed: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dropped {
+    pub key: Key,
+    /// The command named it.
+    pub original: bool,
+    /// Its name, if it is an index: REINDEX CONCURRENTLY gives that another id without a word.
+    pub index: Option<TableName>,
+    /// The table that it is, or is a column or constraint of.
+    pub table: Option<TableName>,
+    /// A function's argument types, by their present names.
+    pub signature: Option<String>,
+}
+
+impl SchemaChange {
+    /// Each table that it names, and what that now is to a subscription: `None` if it is not carried.
+    pub fn tables<'a>(&'a self, selection: &'a Selection) -> impl Iterator<Item = (u32, Option<&'a Table>)> {
+        let dropped = self.dropped.iter().filter_map(|dropped| Some((dropped.key.as_relation()?, None)));
+        let described = self.objects.iter().filter_map(Object::table).map(|table| {
+            let is_logged = table.partition_by.is_some() || self.published.contains(&table.table.id);
+            (table.table.id, (is_logged && selection.selects(&table.table)).then_some(table))
+        });
+        dropped.chain(described)
+    }
+
+    /// False if it is only about tables that are neither selected nor `carried`.
+    pub fn concerns(&self, selection: &Selection, carried: &[TableRef]) -> bool {
+        let is_other = |table: &TableRef| {
+            !selection.selects(table) && carried.iter().all(|own| own.id != table.id && own.name != table.name)
+        };
+        let tables: Vec<_> = self.objects.iter().filter(|object| object.kind == Kind::Table).collect();
+        let only_other_tables = !tables.is_empty()
+            && (self.command.contains("TABLE") || self.command.contains("INDEX"))
+            && tables.iter().filter_map(|object| object.table()).all(|table| is_other(&table.table));
+        let drops_own = self.dropped.iter().filter(|dropped| dropped.original).any(|dropped| match &dropped.table {
+            Some(name) => !is_other(&TableRef { id: dropped.key.1, name: name.clone(), ancestors: Vec::new() }),
+            None => true,
+        });
+        self.undescribed.is_some()
+            || drops_own
+            || self.dropped.iter().all(|dropped| !dropped.original) && self.objects.is_empty()
+            || !self.objects.is_empty() && !only_other_tables
+    }
+}
+
+/// All that a subscription selects or needs, as of one position.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    pub objects: Vec<Object>,
+    /// What else the source has, other than parts.
+    pub others: Vec<Key>,
+    pub has_large_objects: bool,
+    /// No schema change came between that position and the describing.
+    pub exact: bool,
+}
+
+/// A table whose rows a load brings.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoadedTable {
+    pub id: u32,
+    pub name: TableName,
+    /// Those that are not generated. `None` for a partitioned table.
+    pub columns: Option<Vec<String>>,
+    pub estimated_rows: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SequenceValue {
+    pub last: i64,
+    /// `last` has been handed out.
+    pub called: bool,
+}
+
+/// By the sequences' ids.
+pub type SequenceValues = std::collections::BTreeMap<u32, SequenceValue>;

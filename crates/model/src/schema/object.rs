@@ -1,0 +1,236 @@
+//! One object of a source's catalog, in PostgreSQL's words.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::TableRef;
+
+/// An object's catalog, its id there, and for a column its number. A rename leaves it as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key(pub u32, pub u32, pub i32);
+
+impl Key {
+    const RELATIONS: u32 = 1259;
+    const SCHEMAS: u32 = 2615;
+
+    pub fn relation(id: u32) -> Self {
+        Self(Self::RELATIONS, id, 0)
+    }
+
+    pub fn as_relation(self) -> Option<u32> {
+        (self == Self::relation(self.1)).then_some(self.1)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.0, self.1, self.2)
+    }
+}
+
+/// In the order in which objects are created, as far as their needs allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Schema,
+    Extension,
+    Collation,
+    Dictionary,
+    Configuration,
+    /// An enum or a range.
+    Type,
+    Domain,
+    DomainCheck,
+    Composite,
+    Function,
+    Table,
+    Column,
+    Sequence,
+    /// The tie between a sequence and a column.
+    Ownership,
+    Default,
+    Constraint,
+    Index,
+    Statistics,
+    /// A table's ties to those that it inherits from, or is a partition of.
+    Place,
+    IndexPlace,
+    ForeignKey,
+    View,
+    MaterializedView,
+    Trigger,
+    Rule,
+    Policy,
+    /// The rows of a materialized view.
+    Contents,
+    DefaultGrants,
+    /// It is not copied.
+    Other,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Object {
+    pub key: Key,
+    pub kind: Kind,
+    /// What it is a part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub whole: Option<Key>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub schema: Option<SchemaRef>,
+    pub name: String,
+    /// A function's argument types, or the kind of object that default grants are for.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub signature: String,
+    /// The statement that creates it, unless it comes with another object or is built from its detail.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub definition: Option<String>,
+    /// What differs from the defaults: the clause of ALTER that sets it, and the one that resets it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub settings: BTreeMap<String, (String, String)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Detail>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub grants: Vec<Grant>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub needs: Vec<Key>,
+    /// The transaction has written it. Otherwise it is here only for destinations that lack it, and may be stale.
+    #[serde(default)]
+    pub changed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SchemaRef {
+    pub id: u32,
+    pub name: String,
+}
+
+impl SchemaRef {
+    pub fn key(&self) -> Key {
+        Key(Key::SCHEMAS, self.id, 0)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Detail {
+    Table(Table),
+    Column(Column),
+    /// An enum's, each with its id.
+    Labels(Vec<(u32, String)>),
+    Function {
+        runs_as_owner: bool,
+        /// What its body has the name of.
+        mentions: Vec<Key>,
+    },
+    Constraint {
+        valid: bool,
+        timing: String,
+    },
+    Index {
+        unique: bool,
+    },
+    Place(Place),
+    /// When a trigger or rule fires, as in `pg_trigger.tgenabled`.
+    Firing(char),
+    Policy {
+        roles: Vec<Grantee>,
+        conditions: String,
+    },
+    /// Of an extension, or of a materialized view's rows.
+    Version(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub table: TableRef,
+    /// Set for a partitioned table, which has no rows of its own.
+    pub partition_by: Option<String>,
+    pub unlogged: bool,
+    /// Changes when the table is rewritten or truncated.
+    pub file: u32,
+    /// How many generations of parents it has.
+    pub depth: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Column {
+    pub type_name: String,
+    pub type_id: u32,
+    pub type_modifier: i32,
+    /// Unless it is its type's.
+    pub collation: Option<String>,
+    pub collation_id: u32,
+    /// The clause of a column that takes no nulls.
+    pub not_null: Option<String>,
+    pub generated: Option<Generated>,
+    pub identity: Option<Identity>,
+    /// What rows that are older than the column have in it.
+    pub missing: Option<String>,
+    /// Changes with every command that alters it.
+    pub version: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Generated {
+    pub id: u32,
+    pub expression: String,
+    pub stored: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub always: bool,
+    /// The options of its sequence.
+    pub sequence: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub parents: Vec<u32>,
+    /// Set for a partition.
+    pub bound: Option<String>,
+    /// Those that a table has only by inheritance.
+    pub inherited_columns: Vec<String>,
+    pub inherited_checks: Vec<String>,
+}
+
+/// One way in which an object's privileges differ from a new object's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grant {
+    pub grantee: Grantee,
+    pub privilege: String,
+    pub grantable: bool,
+    /// False if it has been revoked.
+    pub held: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Grantee {
+    Public,
+    Owner,
+    Role(String),
+}
+
+impl Object {
+    pub fn table(&self) -> Option<&Table> {
+        if let Some(Detail::Table(table)) = &self.detail { Some(table) } else { None }
+    }
+
+    pub fn column(&self) -> Option<&Column> {
+        if let Some(Detail::Column(column)) = &self.detail { Some(column) } else { None }
+    }
+
+    pub fn place(&self) -> Option<&Place> {
+        if let Some(Detail::Place(place)) = &self.detail { Some(place) } else { None }
+    }
+
+    pub fn mentions(&self) -> &[Key] {
+        if let Some(Detail::Function { mentions, .. }) = &self.detail { mentions } else { &[] }
+    }
+}

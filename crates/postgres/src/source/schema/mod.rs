@@ -1,0 +1,78 @@
+//! Reads the source's schema. One query serves for a load's description and for the event triggers.
+
+mod sequences;
+mod triggers;
+
+use millrace_model::{
+    Result, Selection, TableName, TableRef,
+    schema::{Description, Key},
+};
+use serde::Deserialize;
+use sqlx::{AssertSqlSafe, PgConnection};
+
+pub use triggers::triggers_sql;
+pub(super) use triggers::{DROP_TRIGGERS, ROUTES_LOCK};
+
+use super::Source;
+use crate::{
+    error::DbError,
+    sql::{from_json, oids, rows},
+};
+
+#[derive(Deserialize)]
+struct Standalone {
+    key: Key,
+    schema: Option<String>,
+    name: Option<String>,
+}
+
+impl Standalone {
+    fn is_selected(&self, selection: &Selection) -> bool {
+        match (&self.schema, &self.name) {
+            (Some(schema), Some(name)) => {
+                selection.selects(&TableRef { id: self.key.1, name: TableName::new(schema, name), ancestors: vec![] })
+            }
+            (Some(schema), None) => selection.covers_schema(schema),
+            (None, _) => selection.covers_database(),
+        }
+    }
+}
+
+/// `roots` are two arrays, of catalogs and of ids. `changed` says of each object whether it has just been written.
+fn describe_sql(roots: &str, changed: &str) -> String {
+    include_str!("describe.sql")
+        .replace(":mentioned", include_str!("mentioned.sql"))
+        .replace(":roots", roots)
+        .replace(":changed", changed)
+}
+
+async fn text(connection: &mut PgConnection, query: &str) -> Result<String, DbError> {
+    Ok(sqlx::query_scalar(AssertSqlSafe(query)).persistent(false).fetch_one(connection).await?)
+}
+
+/// What `selection` selects, and the tables `carried`. Returns also the schema's fingerprint.
+pub(super) async fn describe(
+    connection: &mut PgConnection,
+    selection: &Selection,
+    carried: &[u32],
+) -> Result<(Description, String), DbError> {
+    let standalone: Vec<Standalone> = rows(connection, include_str!("standalone.sql")).await?;
+    let selected = standalone.iter().filter(|object| object.is_selected(selection)).map(|object| object.key);
+    let roots: Vec<Key> = selected.chain(carried.iter().copied().map(Key::relation)).collect();
+    let roots = format!("{}, {}", oids(roots.iter().map(|key| key.0)), oids(roots.iter().map(|key| key.1)));
+    let large_objects = "SELECT EXISTS (SELECT FROM pg_largeobject_metadata)::text";
+    let description = Description {
+        objects: from_json(&text(connection, &format!("SELECT ({})::text", describe_sql(&roots, "true"))).await?)?,
+        others: standalone.iter().map(|object| object.key).collect(),
+        has_large_objects: selection.covers_database() && text(connection, large_objects).await? == "true",
+        exact: false,
+    };
+    Ok((description, text(connection, include_str!("fingerprint.sql")).await?))
+}
+
+impl Source {
+    /// Differs after any schema change.
+    pub async fn schema_fingerprint(&mut self) -> Result<String> {
+        self.scalar(include_str!("fingerprint.sql"), "look for schema changes").await
+    }
+}

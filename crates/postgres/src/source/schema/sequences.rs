@@ -1,0 +1,53 @@
+//! Sequence values, which are in no log.
+
+use millrace_model::{Result, printable, schema::SequenceValues};
+use serde::Deserialize;
+
+use crate::{
+    Explain,
+    source::Source,
+    sql::{from_json, run},
+};
+
+/// Each sequence is read in a block that then fails, which gives its lock back.
+const SAMPLE: &str = "
+    DO $$ DECLARE found record; state record; samples jsonb[] = '{}'; locked text; BEGIN
+        SET LOCAL lock_timeout = '50ms';
+        FOR found IN SELECT c.oid FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
+            WHERE relpersistence <> 't' AND relnamespace::regnamespace::text <> 'millrace'
+        LOOP BEGIN
+            IF has_sequence_privilege(found.oid, 'SELECT') THEN
+                EXECUTE format('SELECT last_value AS last, is_called AS called FROM %s', found.oid::regclass) INTO state;
+                samples = samples || jsonb_build_array(found.oid::int8, state);
+            END IF;
+            RAISE SQLSTATE 'MR000';
+        EXCEPTION WHEN SQLSTATE 'MR000' OR insufficient_privilege OR syntax_error THEN NULL;
+            WHEN lock_not_available OR undefined_table OR invalid_schema_name OR undefined_column THEN locked = found.oid::regclass;
+        END; END LOOP;
+        PERFORM set_config('millrace.sample', jsonb_build_array(jsonb_build_object('samples', samples, 'locked', locked))::text, false);
+    END $$";
+
+impl Source {
+    /// The values of all sequences that this role may read, and the lock that kept one from being read.
+    pub async fn sample_sequences(&mut self) -> Result<(SequenceValues, Option<String>)> {
+        #[derive(Default, Deserialize)]
+        struct Sample {
+            samples: Vec<(u32, millrace_model::schema::SequenceValue)>,
+            locked: Option<String>,
+        }
+        const DOING: &str = "read the source's sequences";
+        run(&mut self.connection, SAMPLE).await.doing(DOING)?;
+        let json: String = self.scalar("SELECT current_setting('millrace.sample')", DOING).await?;
+        let Sample { samples, locked } = from_json(&json).doing(DOING)?.pop().unwrap_or_default();
+        let lock = locked.map(|name| printable(&format!("the transaction that alters the sequence {name} to end")));
+        Ok((samples.into_iter().collect(), lock))
+    }
+
+    /// Some of those whose values this role may not read.
+    pub async fn unreadable_sequences(&mut self) -> Result<Option<String>> {
+        let query = "SELECT string_agg(seqrelid::regclass::text, ', ') FROM (
+            SELECT seqrelid FROM pg_sequence WHERE (SELECT relpersistence <> 't' AND relnamespace::regnamespace::text <> 'millrace'
+                FROM pg_class WHERE oid = seqrelid) AND NOT has_sequence_privilege(seqrelid, 'SELECT') LIMIT 5) AS found";
+        self.scalar(query, "read the source's sequences").await
+    }
+}

@@ -1,0 +1,88 @@
+//! The event triggers that turn each schema change into a signal, in the transaction that makes it.
+//!
+//! They are shared by all captures at a database, and keep no state of their own: a signal says what
+//! objects are like now, and each destination compares that with what it was last told. A copy of the
+//! catalog at the source would make concurrent migrations wait for each other.
+
+use millrace_model::{Pattern, Result, Selection, quote_identifier};
+use serde_json::json;
+
+use super::describe_sql;
+use crate::{
+    Explain, create_schema,
+    error::{DbError, INSUFFICIENT_PRIVILEGE},
+    source::{
+        Source,
+        layout::{HAS_VIRTUAL_COLUMN, has_usable_key, identified},
+        teardown::OURS,
+    },
+    sql::{literal, run},
+};
+
+/// Shared by transactions that change the schema, and taken alone to signal a list of tables.
+pub(in crate::source) const ROUTES_LOCK: &str = "7883951835302617958";
+
+/// The triggers go with their function. The owner of the schema may drop both.
+pub(in crate::source) const DROP_TRIGGERS: &str = "DROP FUNCTION IF EXISTS
+    millrace.follow_schema, millrace.describe, millrace.touched, millrace.publish, millrace.captures, millrace.is_own CASCADE";
+
+/// Raised whenever the SQL changes, so that capture replaces what is older.
+const VERSION: u32 = 1;
+
+/// What an administrator runs at a source. It can be run again, before or after capture has started.
+pub fn triggers_sql() -> String {
+    let changed = "concat_ws(' ', CASE kind WHEN 'place' THEN 'pg_class'::regclass::oid ELSE class END, id, greatest(part, 0)) = ANY (named_keys)
+        AND (kind <> 'table' OR named_keys[1] = 'comment') OR EXISTS (SELECT FROM unnest(writers) writer WHERE millrace.is_own(writer))";
+    let body = include_str!("triggers.sql")
+        .replace(":identified", &identified())
+        .replace(":has_virtual_column", HAS_VIRTUAL_COLUMN)
+        .replace(":has_usable_primary_key", &has_usable_key("i.indisprimary"))
+        .replace(":ours", OURS)
+        .replace(":routes_lock", ROUTES_LOCK)
+        .replace(":describe", &describe_sql("root_classes, root_ids", changed));
+    format!("{};\n\n{};\nCOMMENT ON FUNCTION millrace.follow_schema IS '{VERSION}'", create_schema(), body.trim_end())
+}
+
+impl Source {
+    /// The version of the event triggers, if all of them are there and enabled.
+    async fn triggers_version(&mut self) -> Result<Option<u32>> {
+        let query = "SELECT CASE count(*) WHEN 4 THEN min(obj_description(evtfoid, 'pg_proc')) END
+                     FROM pg_event_trigger WHERE starts_with(evtname, '_millrace_') AND evtenabled = 'A'";
+        let version: Option<String> = self.scalar(query, "look for the event triggers").await?;
+        Ok(version.and_then(|version| version.parse().ok()))
+    }
+
+    pub async fn has_triggers(&mut self) -> Result<bool> {
+        Ok(self.triggers_version().await?.is_some())
+    }
+
+    /// Creates or updates the event triggers, if this role may.
+    pub async fn install_triggers(&mut self) -> Result<()> {
+        if self.triggers_version().await? >= Some(VERSION) {
+            return Ok(());
+        }
+        match run(&mut self.connection, &triggers_sql()).await.map_err(DbError::from) {
+            Err(error) if error.is(INSUFFICIENT_PRIVILEGE) => Ok(()),
+            result => result.doing("create the event triggers"),
+        }
+    }
+
+    /// Tells the triggers which tables to publish, or with `None` that this capture does not count on them.
+    /// Returns whether it did count on them until now.
+    pub async fn set_selections(&mut self, selections: Option<Vec<&Selection>>) -> Result<bool> {
+        let like = |patterns: &[Pattern]| patterns.iter().map(Pattern::like).collect::<Vec<_>>();
+        let as_json = |selection: &Selection| {
+            let everything = || vec![["%".to_owned(), "%".to_owned()]];
+            json!({ "tables": selection.tables.as_deref().map_or_else(everything, like), "exclude": like(&selection.exclude) })
+        };
+        let wanted = selections.map(|all| json!(all.into_iter().map(as_json).collect::<Vec<_>>()).to_string());
+        let (table, doing) = (format!("millrace.{}", quote_identifier(&self.objects)), "note which tables to publish");
+        let query = format!("SELECT obj_description({}::regclass, 'pg_class')", literal(&table));
+        let noted: Option<String> = self.scalar(&query, doing).await?;
+        if noted != wanted {
+            let comment = wanted.as_deref().map_or("NULL".into(), literal);
+            run(&mut self.connection, &format!("COMMENT ON TABLE {table} IS {comment}")).await.doing(doing)?;
+        }
+        Ok(noted.is_some())
+    }
+}

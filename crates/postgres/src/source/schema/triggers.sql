@@ -1,0 +1,260 @@
+-- Whether this transaction wrote a catalog row that it sees.
+CREATE OR REPLACE FUNCTION millrace.is_own(writer xid) RETURNS boolean LANGUAGE plpgsql STRICT AS $millrace$
+DECLARE
+    own int8 := pg_current_xact_id()::text;
+    whole int8 := own + ((writer::text::int8 - own) & 4294967295);
+    unfinished int8 := pg_snapshot_xmax(pg_current_snapshot())::text;
+BEGIN
+    RETURN CASE WHEN whole < unfinished THEN pg_xact_status(whole::text::xid8) = 'in progress' ELSE whole < unfinished + 1000000 END;
+END $millrace$;
+
+-- The captures at this database. Each keeps its subscriptions' patterns as the comment on its signal table.
+CREATE OR REPLACE FUNCTION millrace.captures() RETURNS TABLE (id oid, objects name, owner oid, selections jsonb) LANGUAGE plpgsql AS $millrace$
+BEGIN
+    RETURN QUERY SELECT p.oid, pubname, pubowner, description::jsonb
+    FROM pg_publication p JOIN pg_class c ON relname = pubname AND relnamespace = 'millrace'::regnamespace
+    JOIN pg_description ON objoid = c.oid AND classoid = 'pg_class'::regclass AND objsubid = 0 WHERE pubname ~ :ours;
+END $millrace$;
+
+-- Keeps a table that a capture wants in its publication, with an identity that lets it be updated.
+-- Returns whether it has just been added.
+CREATE OR REPLACE FUNCTION millrace.publish(capture record, target oid) RETURNS boolean LANGUAGE plpgsql AS $millrace$
+DECLARE
+    it record;
+BEGIN
+    SELECT relreplident, :identified AS identified, :has_virtual_column AS has_virtual_column,
+        EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = capture.id) AS published,
+        pg_has_role(capture.owner, relowner, 'USAGE') AND EXISTS (
+            SELECT FROM jsonb_array_elements(capture.selections) selection WHERE (
+                SELECT bool_or(list = 'tables') AND NOT bool_or(list = 'exclude')
+                FROM jsonb_each(selection) AS lists (list, patterns), jsonb_array_elements(patterns) pattern,
+                    (SELECT c.oid UNION SELECT pg_partition_ancestors(c.oid)) AS family (id)
+                    JOIN pg_class member ON member.oid = family.id JOIN pg_namespace n ON n.oid = member.relnamespace
+                WHERE n.nspname LIKE pattern ->> 0 AND member.relname LIKE pattern ->> 1)) AS wanted
+    INTO it FROM pg_class c WHERE c.oid = target AND relkind = 'r' AND relpersistence = 'p';
+    IF NOT FOUND OR NOT (it.published OR it.wanted) THEN
+        RETURN false;
+    ELSIF NOT it.identified AND it.has_virtual_column THEN
+        IF it.published THEN
+            EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', capture.objects, target::regclass);
+        END IF;
+        RETURN false;
+    ELSIF NOT it.identified THEN
+        INSERT INTO millrace.replica_identities VALUES (target, it.relreplident)
+        ON CONFLICT (relation) DO UPDATE SET identity = excluded.identity, index_name = NULL;
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target::regclass);
+    ELSIF it.relreplident = 'f' AND EXISTS (SELECT FROM millrace.replica_identities WHERE relation = target AND identity = 'd')
+        AND (SELECT :has_usable_primary_key FROM pg_class c WHERE c.oid = target)
+        AND EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
+    THEN
+        DELETE FROM millrace.replica_identities WHERE relation = target;
+        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY DEFAULT', target::regclass);
+    END IF;
+    IF NOT it.published THEN
+        EXECUTE format('LOCK ONLY %2$s IN SHARE MODE; ALTER PUBLICATION %1$I ADD TABLE ONLY %2$s', capture.objects, target::regclass);
+    END IF;
+    RETURN NOT it.published;
+END $millrace$;
+
+-- The objects to describe after a command: those that it names, and those that it may have changed without saying.
+CREATE OR REPLACE FUNCTION millrace.touched(tag text, statement text, named_classes oid[], named_ids oid[], tables oid[], since int8,
+    OUT classes oid[], OUT ids oid[]) LANGUAGE plpgsql AS $millrace$
+DECLARE
+    more record;
+BEGIN
+    FOR more IN
+        SELECT 'pg_class'::regclass::oid AS class, unnest(tables) AS id
+        UNION SELECT class, id FROM unnest(named_classes, named_ids) AS named (class, id)
+        UNION SELECT 'pg_default_acl'::regclass, oid FROM pg_default_acl WHERE tag = 'ALTER DEFAULT PRIVILEGES'
+        -- Their names have changed with the schema's.
+        UNION SELECT 'pg_class'::regclass, oid FROM pg_class WHERE tag = 'ALTER SCHEMA' AND relkind IN ('r', 'p') AND relnamespace = ANY (named_ids)
+        UNION SELECT class, id FROM (
+            SELECT 'pg_class'::regclass, oid, xmin, cmin FROM pg_class WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED')
+                OR tag = 'ALTER TABLE' AND statement ~* 'detach|SQL function' AND relkind IN ('r', 'p')
+            UNION ALL SELECT 'pg_class', attrelid, xmin, cmin FROM pg_attribute WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND attrelid >= 16384
+            UNION ALL SELECT 'pg_proc', oid, xmin, cmin FROM pg_proc WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND oid >= 16384
+            UNION ALL SELECT 'pg_type', oid, xmin, cmin FROM pg_type WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND oid >= 16384
+            UNION ALL SELECT 'pg_namespace', oid, xmin, cmin FROM pg_namespace WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED')
+            UNION ALL SELECT 'pg_ts_config', mapcfg, xmin, cmin FROM pg_ts_config_map WHERE tag = 'ALTER TEXT SEARCH CONFIGURATION'
+        ) AS entries (class, id, writer, command)
+        WHERE CASE WHEN age(writer) <= 0 THEN command::text::int8 >= since AND millrace.is_own(writer) END
+    LOOP
+        classes := classes || more.class;
+        ids := ids || more.id;
+    END LOOP;
+
+    WITH RECURSIVE root (class, id) AS (
+        SELECT CASE WHEN whole IS NULL THEN class ELSE 'pg_class'::regclass END, coalesce(whole, id)
+        FROM unnest(classes, ids) AS found (class, id), LATERAL (SELECT CASE class
+            WHEN 'pg_class'::regclass THEN (SELECT indrelid FROM pg_index WHERE indexrelid = id)
+            WHEN 'pg_constraint'::regclass THEN (SELECT nullif(conrelid, 0) FROM pg_constraint WHERE oid = id)
+            WHEN 'pg_trigger'::regclass THEN (SELECT tgrelid FROM pg_trigger WHERE oid = id)
+            WHEN 'pg_policy'::regclass THEN (SELECT polrelid FROM pg_policy WHERE oid = id)
+            WHEN 'pg_rewrite'::regclass THEN (SELECT ev_class FROM pg_rewrite WHERE oid = id)
+            WHEN 'pg_statistic_ext'::regclass THEN (SELECT stxrelid FROM pg_statistic_ext WHERE oid = id) END) AS part (whole)
+    ), heir (id) AS (
+        SELECT inhrelid FROM root JOIN pg_inherits ON class = 'pg_class'::regclass AND inhparent = root.id
+        UNION SELECT inhrelid FROM heir JOIN pg_inherits ON inhparent = heir.id
+    )
+    SELECT array_agg(class), array_agg(id) INTO classes, ids FROM (
+        TABLE root
+        UNION SELECT 'pg_class'::regclass, id FROM heir WHERE EXISTS (SELECT FROM (
+            SELECT xmin, cmin FROM pg_class WHERE oid = id
+            UNION ALL SELECT xmin, cmin FROM pg_attribute WHERE attrelid = id
+            UNION ALL SELECT xmin, cmin FROM pg_attrdef WHERE adrelid = id
+            UNION ALL SELECT xmin, cmin FROM pg_constraint WHERE conrelid = id
+            UNION ALL SELECT xmin, cmin FROM pg_index WHERE indrelid = id
+            UNION ALL SELECT h.xmin, h.cmin FROM pg_index JOIN pg_inherits h ON inhrelid = indexrelid WHERE indrelid = id
+        ) AS entries (writer, command) WHERE CASE WHEN age(writer) <= 0 THEN command::text::int8 >= since AND millrace.is_own(writer) END)
+    ) AS found, pg_identify_object(class, id, 0) o, coalesce(CASE class WHEN 'pg_namespace'::regclass THEN o.name END, o.schema, '') AS home
+    WHERE (id >= 16384 OR id = 2200) AND o.identity IS NOT NULL AND class <> ALL ('{pg_publication,pg_publication_rel,pg_subscription}'::regclass[])
+        AND home NOT IN ('millrace', 'information_schema') AND NOT starts_with(home, 'pg_')
+        AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND deptype = 'e');
+END $millrace$;
+
+-- The first of the named keys is the command. Locks that describing takes are given back, by way of an error.
+CREATE OR REPLACE FUNCTION millrace.describe(root_classes oid[], root_ids oid[], named_keys text[]) RETURNS jsonb LANGUAGE plpgsql AS $millrace$
+DECLARE
+    described jsonb;
+BEGIN
+    described := (
+:describe
+    );
+    RAISE SQLSTATE 'MR000';
+EXCEPTION WHEN SQLSTATE 'MR000' THEN
+    RETURN described;
+END $millrace$;
+
+-- Runs around each command. What it learns on the way is kept in settings that end with the transaction.
+-- No error leaves it: if a change cannot be described, the signal says that there was one.
+CREATE OR REPLACE FUNCTION millrace.follow_schema() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' SET jit = off SET enable_seqscan = off SET max_parallel_workers_per_gather = 0
+SET plan_cache_mode = force_generic_plan SET client_min_messages = warning SET row_security = off SET quote_all_identifiers = off
+SET standard_conforming_strings = on SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET TimeZone = UTC SET extra_float_digits = 3
+SET bytea_output = hex SET lc_monetary = 'C' AS $millrace$
+DECLARE
+    caller text := coalesce(current_setting('millrace.caller', true), '');
+    noted jsonb;
+    statement text;
+    capture record;
+    named record;
+    roots record;
+    target oid;
+    joined jsonb := '{}';
+    signal jsonb;
+    place tid;
+    command cid;
+BEGIN
+    IF caller = 'trigger' OR tg_tag ~ 'PUBLICATION|SUBSCRIPTION' OR NOT EXISTS (SELECT FROM millrace.captures()) THEN
+        RETURN;
+    END IF;
+    noted := coalesce(nullif(current_setting('millrace.noted', true), ''), '{}');
+    GET DIAGNOSTICS statement = PG_CONTEXT;
+    statement := concat(statement, ' ', current_query());
+
+    IF tg_event = 'ddl_command_start' THEN
+        -- PostgreSQL refuses SET UNLOGGED for a published table, and does not say here which table is meant.
+        -- Those that stay logged are put back after the command.
+        IF statement ~* 'set\s+unlogged' THEN
+            FOR named IN SELECT c.oid, objects FROM millrace.captures() JOIN pg_publication_rel ON prpubid = id JOIN pg_class c ON c.oid = prrelid
+                WHERE relname <> objects AND pg_has_role(session_user, relowner, 'MEMBER') AND EXISTS (
+                    SELECT FROM regexp_matches(statement, '("(?:[^"]|"")+"|[^\s".]+)\s+set\s+unlogged', 'gi') word
+                    WHERE lower(word[1]) = relname OR word[1] = '"' || replace(relname, '"', '""') || '"')
+            LOOP
+                EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', named.objects, named.oid::regclass);
+                noted := noted || jsonb_build_object('tables', coalesce(noted -> 'tables', '[]') || to_jsonb(named.oid::int8));
+            END LOOP;
+        END IF;
+    ELSIF tg_event = 'table_rewrite' THEN
+        -- The other reasons leave the values as they are.
+        IF pg_event_trigger_table_rewrite_reason() & 6 <> 0 THEN
+            noted := noted || jsonb_build_object('rewritten', coalesce(noted -> 'rewritten', '[]') || to_jsonb(pg_event_trigger_table_rewrite_oid()::int8));
+        END IF;
+    ELSIF tg_event = 'sql_drop' THEN
+        noted := noted || (SELECT jsonb_strip_nulls(jsonb_build_object(
+            'dropped', jsonb_agg(jsonb_build_object('key', ARRAY[classid::int8, objid::int8, objsubid], 'original', original,
+                'index', CASE object_type WHEN 'index' THEN jsonb_build_object('schema', schema_name, 'name', object_name) END,
+                'table', CASE WHEN object_type IN ('table', 'table column', 'table constraint', 'default value')
+                    THEN jsonb_build_object('schema', address_names[1], 'name', address_names[2]) END,
+                'signature', CASE classid WHEN 'pg_proc'::regclass THEN format('(%s)', array_to_string(address_args, ', ')) END)),
+            'lost_index', bool_or(object_type = 'index' AND tg_tag <> 'DROP TABLE')))
+            FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary AND coalesce(schema_name, '') NOT IN ('millrace', 'pg_toast')
+                AND classid <> 'pg_publication_rel'::regclass);
+    END IF;
+    IF tg_event <> 'ddl_command_end' THEN
+        PERFORM set_config('millrace.noted', noted::text, true);
+        RETURN;
+    END IF;
+
+    SELECT array_agg(classid) AS classes, array_agg(objid) AS ids, array_agg(concat_ws(' ', classid, objid, objsubid)) AS keys,
+        bool_and(in_extension) AS in_extension, count(*) FILTER (WHERE schema_name IS DISTINCT FROM 'pg_temp') AS lasting
+    INTO named FROM pg_event_trigger_ddl_commands();
+    IF named.in_extension AND tg_tag !~ 'EXTENSION' OR named.lasting = 0 AND noted = '{}' AND tg_tag <> 'DROP OWNED' THEN
+        RETURN;
+    END IF;
+    PERFORM set_config('millrace.noted', '', true), set_config('millrace.caller', 'trigger', true);
+    signal := jsonb_build_object('command', tg_tag) || (noted - 'tables' - 'lost_index');
+    SELECT NULL::oid[] AS classes, NULL::oid[] AS ids INTO roots;
+    BEGIN
+        SELECT * INTO roots FROM millrace.touched(tg_tag, statement, named.classes, named.ids, ARRAY(
+            SELECT jsonb_array_elements_text(coalesce(noted -> 'tables', '[]') || coalesce(noted -> 'rewritten', '[]'))::oid
+            UNION SELECT c.oid FROM millrace.captures() JOIN pg_publication_rel ON prpubid = id JOIN pg_class c ON c.oid = prrelid
+            WHERE (noted -> 'lost_index')::boolean AND NOT :identified),
+            coalesce(nullif(current_setting('millrace.since', true), '')::int8, 0));
+        IF statement ~* 'replica\s+identity\s+full' AND caller = '' AND tg_tag = 'ALTER TABLE' THEN
+            -- It is now the user's own choice.
+            DELETE FROM millrace.replica_identities USING pg_class c WHERE c.oid = relation AND relation = ANY (named.ids) AND relreplident = 'f';
+        END IF;
+        FOR capture IN SELECT * FROM millrace.captures() WHERE caller = '' LOOP
+            FOR target IN SELECT id FROM unnest(roots.classes, roots.ids) AS root (class, id) WHERE class = 'pg_class'::regclass LOOP
+                BEGIN
+                    IF millrace.publish(capture, target) THEN
+                        joined := joined || jsonb_build_object(capture.id, coalesce(joined -> capture.id::text, '[]') || to_jsonb(target::int8));
+                    END IF;
+                -- Another transaction holds the publication. Capture adds the table later, and loads it.
+                EXCEPTION WHEN OTHERS THEN NULL;
+                END;
+            END LOOP;
+        END LOOP;
+        signal := signal || jsonb_build_object('objects', millrace.describe(roots.classes, roots.ids, lower(tg_tag) || named.keys));
+    EXCEPTION WHEN OTHERS THEN
+        joined := '{}';
+        signal := signal || jsonb_build_object('undescribed', SQLERRM);
+    END;
+    PERFORM set_config('millrace.caller', caller, true);
+    IF signal -> 'objects' = '[]' AND NOT signal ? 'dropped' THEN
+        RETURN;
+    END IF;
+
+    BEGIN
+        -- Capture signals no list of tables while this transaction is open, since the list would be stale.
+        PERFORM pg_advisory_xact_lock_shared(:routes_lock);
+    EXCEPTION WHEN lock_not_available THEN
+        signal := signal || jsonb_build_object('undescribed', SQLERRM);
+    END;
+    FOR capture IN SELECT * FROM millrace.captures() LOOP
+        EXECUTE format('INSERT INTO millrace.%I (signal) VALUES ($1) RETURNING ctid, cmin', capture.objects) INTO place, command
+        USING jsonb_build_object('schema', signal || (
+            SELECT jsonb_build_object(
+                'empty', coalesce(jsonb_agg(DISTINCT id) FILTER (WHERE pg_relation_size(id::oid) = 0), '[]'),
+                'joined', coalesce(joined -> capture.id::text, '[]'),
+                'published', ARRAY(SELECT prrelid::int8 FROM pg_publication_rel WHERE prpubid = capture.id AND prrelid = ANY (ARRAY(
+                    SELECT jsonb_path_query(signal, '$.objects[*].detail.table.table.id')::int8::oid))))
+            FROM (SELECT value::int8 FROM jsonb_array_elements(coalesce(noted -> 'rewritten', '[]') || coalesce(joined -> capture.id::text, '[]'))) AS unseen (id)))::text;
+        EXECUTE format('DELETE FROM millrace.%I WHERE ctid = $1', capture.objects) USING place;
+        PERFORM set_config('millrace.since', command::text, true);
+    END LOOP;
+EXCEPTION WHEN OTHERS THEN
+    RAISE WARNING 'Millrace could not record this schema change: %', SQLERRM USING HINT = 'Run millrace load to bring its destinations in line.';
+END $millrace$;
+
+REVOKE ALL ON FUNCTION millrace.is_own, millrace.captures, millrace.publish, millrace.touched, millrace.describe, millrace.follow_schema FROM PUBLIC;
+
+-- Their names put them before others' triggers, which may run commands of their own.
+DO $$ DECLARE event text; BEGIN
+    FOREACH event IN ARRAY ARRAY['ddl_command_start', 'table_rewrite', 'sql_drop', 'ddl_command_end'] LOOP
+        EXECUTE pg_catalog.format('DROP EVENT TRIGGER IF EXISTS _millrace_%1$s;
+            CREATE EVENT TRIGGER _millrace_%1$s ON %1$s %2$s EXECUTE FUNCTION millrace.follow_schema();
+            ALTER EVENT TRIGGER _millrace_%1$s ENABLE ALWAYS', event, CASE event WHEN 'ddl_command_start' THEN 'WHEN TAG IN (''ALTER TABLE'')' END);
+    END LOOP;
+END $$

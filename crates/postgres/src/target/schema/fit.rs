@@ -1,0 +1,133 @@
+//! Whether tables that the destination already has can take a source's rows. It refuses before anything is changed.
+
+use millrace_model::{
+    Fault, Position, Result, TableName,
+    schema::{Description, Key, Object},
+};
+use millrace_schedule::{Consent, Stage, TableEntry};
+
+use super::plan::{Known, Planner, Terms, Treatment};
+use crate::{
+    Explain,
+    sql::{list, literal},
+    target::{Target, catalog::TargetTable},
+};
+
+fn check_columns(name: &TableName, found: &TargetTable, columns: &[&Object]) -> Result<()> {
+    let mismatches = found.mismatches(columns);
+    if mismatches.is_empty() {
+        return Ok(());
+    }
+    Err(Fault::blocked(
+        format!("the table {name} has other columns at the destination: {}", list(mismatches.iter().take(5), "; ")),
+        "Alter it to match the source, or drop it so that Millrace creates it.",
+    ))
+}
+
+impl Target {
+    async fn find(&self, name: &TableName) -> Result<Option<TargetTable>> {
+        self.describe(name).await.doing(&format!("describe {name} at the destination"))
+    }
+
+    /// Takes the new tables that are there already as they are.
+    pub(super) async fn adopt_tables(&self, planner: &mut Planner<'_>, terms: Terms<'_>) -> Result<()> {
+        let mut with_rows = Vec::new();
+        for object in planner.new_tables() {
+            let Some(table) = object.table() else { continue };
+            let (id, name) = (table.table.id, &table.table.name);
+            let entry = terms.ledger.table(id).filter(|entry| entry.stage != Stage::Live || terms.occasion.brings(id));
+            if entry.is_some() {
+                self.refuse_shared(name).await?;
+            }
+            let Some(found) = self.find(name).await? else { continue };
+            if let Some(entry) = entry {
+                if terms.occasion.change().is_none() || planner.treatment(object) == Treatment::Make {
+                    check_columns(name, &found, &planner.columns(object.key))?;
+                }
+                if !entry.replace && table.partition_by.is_none() && self.has_rows(name).await? {
+                    match terms.occasion.consent() {
+                        Consent::Forced => planner.altered.replace.push(id),
+                        Consent::Skipped => planner.altered.aside.push(id),
+                        Consent::None | Consent::Resumed => with_rows.push(name),
+                    }
+                }
+            }
+            planner.adopt(object);
+        }
+        match (with_rows.first(), terms.occasion.change()) {
+            (None, _) => Ok(()),
+            (Some(_), None) => Err(self.has_rows_fault(&with_rows)),
+            (Some(name), Some(_)) => Err(Fault::blocked(
+                format!("the source has a new table {name}, and the destination already has one with rows"),
+                "Rename, drop or empty it there, or resume with --force to have its rows replaced.",
+            )),
+        }
+    }
+
+    /// Gets tables ready for a load's rows.
+    pub(in crate::target) async fn prepare_tables(
+        &mut self,
+        tables: &[&TableEntry],
+        description: &Description,
+        snapshot: Position,
+    ) -> Result<()> {
+        self.begin_schema_work().await?;
+        let mut columns: std::collections::BTreeMap<Key, Vec<&Object>> = Default::default();
+        for column in description.objects.iter().filter(|object| object.column().is_some()) {
+            columns.entry(Key::relation(column.key.1)).or_default().push(column);
+        }
+        for entry in tables {
+            let name = &entry.table.name;
+            self.refuse_shared(name).await?;
+            let missing = || {
+                Fault::blocked(
+                    format!("the table {name} does not exist at the destination"),
+                    "Run `millrace load` to have it created.",
+                )
+            };
+            let found = self.find(name).await?.ok_or_else(missing)?;
+            check_columns(name, &found, columns.get(&Key::relation(entry.table.id)).map_or(&[], Vec::as_slice))?;
+        }
+        let mut known = Known::default();
+        self.set_constraints_aside(
+            &tables.iter().map(|entry| &entry.table.name).collect::<Vec<_>>(),
+            &mut known,
+            snapshot,
+        )
+        .await?;
+        self.save(&mut known).await?;
+        self.end_schema_work().await
+    }
+
+    pub(in crate::target) async fn refuse_own_source(&self, source_slot: &str) -> Result<()> {
+        let query = format!(
+            "SELECT 1 FROM pg_replication_slots WHERE slot_name = {} AND database = current_database()",
+            literal(source_slot)
+        );
+        if self.text_rows(&query).await.doing("identify the destination")?.is_empty() {
+            return Ok(());
+        }
+        Err(Fault::blocked(
+            "the destination is the source database itself",
+            "Point the destination's URL at another database.",
+        ))
+    }
+
+    /// Two streams into one table would write each row twice, and a load would wipe the other's rows.
+    async fn refuse_shared(&self, table: &TableName) -> Result<()> {
+        let query = format!(
+            "SELECT done.name FROM millrace.done_tables JOIN millrace.done USING (stream)
+             WHERE table_name = {} AND stream <> {} AND installation = {}",
+            literal(&table.sql()),
+            literal(self.stream.id.as_str()),
+            literal(self.stream.installation.as_str())
+        );
+        match self.text_rows(&query).await.doing("read the done-message table")?.concat().pop() {
+            None => Ok(()),
+            Some(other) => Err(Fault::setup(
+                format!("the stream {other} also fills {table} at this destination"),
+                "Exclude the table from one of the two subscriptions.",
+            )),
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Keeps the destination's schema in step with the source's.
+//!
+//! Invariant: every object stands where the stream does, whether its table is live or loading. A load
+//! brings only rows, and starts again if its table changes form meanwhile. What would have to judge a
+//! loading table's rows (indexes, constraints, places in a tree) stays pending until they are in.
+
+mod fit;
+mod misfit;
+mod pending;
+mod plan;
+mod records;
+mod run;
+mod sequences;
+
+use millrace_model::{
+    Position, Result,
+    report::Phase,
+    schema::{Description, Key, Kind, SchemaChange},
+};
+use millrace_schedule::{Altered, Consent, Ledger};
+
+pub(super) use records::CREATE_TABLE;
+pub(super) use run::{shown, statement_fault};
+
+use super::Target;
+use crate::{
+    Explain,
+    sql::{LOCK_SCHEMA, as_json, from_json, list, literal},
+};
+use plan::{Known, Occasion, Planner, Powers, Terms};
+use run::Run;
+
+/// Each statement of a description takes locks until its transaction ends, and there are only so many.
+const STATEMENTS_PER_COMMIT: usize = 50;
+
+impl Target {
+    async fn powers(&self) -> Result<Powers> {
+        let query = format!(
+            "SELECT current_user AS role, rolsuper AS superuser, rolsuper OR rolbypassrls AS bypasses_row_security, {} AS replica,
+                (SELECT json_object_agg(rolname, pg_has_role(oid, 'USAGE')) FROM pg_roles) AS roles
+             FROM pg_roles WHERE rolname = current_user",
+            self.replica
+        );
+        let found = self.text_rows(&as_json(&query)).await.and_then(|rows| from_json(&rows.concat().concat()));
+        Ok(found.doing("read the destination's roles")?.pop().unwrap_or_default())
+    }
+
+    /// PostgreSQL alters no table that has checks outstanding.
+    pub(super) async fn begin_schema_work(&mut self) -> Result<()> {
+        self.begin().await?;
+        self.plans.clear();
+        let sql = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL enable_seqscan = on";
+        self.client
+            .batch_execute(sql)
+            .await
+            .map_err(|error| super::write::rejection(&error.into(), "check its constraints"))
+    }
+
+    pub(super) async fn end_schema_work(&mut self) -> Result<()> {
+        let deferred = if self.replica { "" } else { "; SET CONSTRAINTS ALL DEFERRED" };
+        self.steer(&format!("SET LOCAL enable_seqscan = off{deferred}")).await?;
+        self.schema_changed().await
+    }
+
+    pub(super) async fn follow_command(
+        &mut self,
+        change: &SchemaChange,
+        ledger: &Ledger,
+        position: Position,
+        arrived: &[u32],
+        consent: Consent,
+    ) -> Result<Altered> {
+        self.begin_schema_work().await?;
+        let known = self.fetch_for(change).await?;
+        self.follow(Occasion::Command { change, consent, arrived }, known, ledger, position).await
+    }
+
+    pub(super) async fn follow_description(
+        &mut self,
+        description: &Description,
+        ledger: &Ledger,
+        position: Position,
+    ) -> Result<Altered> {
+        self.begin_schema_work().await?;
+        let mut known = Known::default();
+        self.fetch(&mut known, &["true".into()]).await?;
+        // A restored source may have given the same ids to other objects.
+        let foreign = known.all().filter(|record| record.since.incarnation != position.incarnation);
+        let mut void: Vec<Key> = foreign.map(|record| record.object.key).collect();
+        for entry in ledger.tables().filter(|entry| entry.stage.awaits_rows()) {
+            let key = Key::relation(entry.table.id);
+            let exists = known.object(key).and_then(|table| known.exists(table));
+            if !self.holds(exists.as_ref()).await? {
+                void.extend(known.all_parts(key).into_iter().chain([key]));
+                let referring = known.all().filter(|record| record.object.needs.contains(&key));
+                void.extend(referring.map(|record| record.object.key));
+            }
+        }
+        void.into_iter().for_each(|key| _ = known.remove(key));
+        let mut altered = self.follow(Occasion::Load(description), known, ledger, position).await?;
+        let large_objects =
+            "the source has large objects, which are not copied: their changes are in no log. Use pg_dump for them.";
+        altered.notes.extend(description.has_large_objects.then(|| large_objects.into()));
+        Ok(altered)
+    }
+
+    async fn follow(
+        &mut self,
+        occasion: Occasion<'_>,
+        known: Known,
+        ledger: &Ledger,
+        position: Position,
+    ) -> Result<Altered> {
+        let (powers, stream, mut run) = (self.powers().await?, self.stream.clone(), Run::default());
+        let terms =
+            Terms { occasion, position, ledger, selection: &stream.selection, rules: &stream.rules, powers: &powers };
+        let mut planner = Planner::new(terms, known);
+        let is_load = occasion.change().is_none();
+        // Streams that share a destination take turns.
+        let lock = if is_load { LOCK_SCHEMA } else { "" };
+        self.steer(lock).await?;
+
+        let unfit = self.loading_tables_using(&planner.reshaped_types(), ledger).await?;
+        let emptied = planner.give_up_rows(&unfit)?;
+        if !emptied.is_empty() {
+            let tables: Vec<_> = emptied.iter().collect();
+            self.set_constraints_aside(&tables, &mut planner.known, position).await?;
+            self.empty(&tables).await?;
+        }
+        self.run_drops(planner.drops(), &mut run).await?;
+        let (schemas, others): (Vec<_>, Vec<_>) =
+            planner.objects().into_iter().partition(|object| object.kind == Kind::Schema);
+        let mut steps = planner.renames(true);
+        steps.extend(schemas.into_iter().flat_map(|schema| planner.make(schema)).collect::<Vec<_>>());
+        steps.extend(planner.renames(false));
+        for step in &steps {
+            self.run_step(step, &mut run).await?;
+        }
+        self.adopt_tables(&mut planner, terms).await?;
+
+        for object in others {
+            for step in planner.make(object) {
+                if !self.run_step(&step, &mut run).await? {
+                    planner.refused(step.key);
+                }
+            }
+            // A new value of an enum cannot be used before it has been committed.
+            if is_load && (run.count >= STATEMENTS_PER_COMMIT || run.count > 0 && object.kind == Kind::Type) {
+                run.count = 0;
+                self.save(&mut planner.known).await?;
+                self.end_transaction().await?;
+                self.begin_schema_work().await?;
+                self.steer(lock).await?;
+                self.schema_changed().await?;
+            }
+        }
+        let refusals = self.run_drops(planner.late_drops(), &mut run).await?;
+        run.notes.extend(refusals.into_iter().map(|fault| format!("{}. It stays there.", fault.cause)));
+        run.check_held()?;
+        self.save(&mut planner.known).await?;
+        planner.altered.needs_description = !is_load && planner.has_renamed && self.outdate_pending().await?;
+        self.end_schema_work().await?;
+        planner.altered.notes.append(&mut run.notes);
+        Ok(planner.altered)
+    }
+
+    async fn loading_tables_using(&self, types: &[String], ledger: &Ledger) -> Result<Vec<u32>> {
+        if types.is_empty() {
+            return Ok(Vec::new());
+        }
+        let loading = ledger.tables().filter(|entry| entry.stage.phase() == Phase::Loading);
+        let query = format!(
+            "WITH RECURSIVE user_of (class, id) AS (
+                 SELECT 'pg_type'::regclass::oid, to_regtype(name)::oid FROM unnest(ARRAY[{}]) name
+                 UNION SELECT next.* FROM user_of, LATERAL (
+                     SELECT classid, objid FROM pg_depend WHERE refclassid = class AND refobjid = id AND (class = 'pg_type'::regclass OR classid = 'pg_type'::regclass)
+                     UNION ALL SELECT 'pg_type'::regclass, reltype FROM pg_class WHERE class = 'pg_class'::regclass AND oid = id) AS next)
+             SELECT number FROM (VALUES (0, NULL) {}) AS loading (number, name)
+             WHERE ('pg_class'::regclass::oid, to_regclass(name)::oid) IN (TABLE user_of)",
+            list(types.iter().map(|name| literal(name)), ", "),
+            list(loading.map(|entry| format!(", ({}, {})", entry.table.id, literal(&entry.table.name.sql()))), "")
+        );
+        let found = self.text_rows(&query).await.doing("look at the destination's schema")?;
+        Ok(found.concat().iter().filter_map(|id| id.parse().ok()).collect())
+    }
+}

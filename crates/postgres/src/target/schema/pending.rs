@@ -1,0 +1,187 @@
+//! Schema work that must wait for rows. Each object turns from pending to present in the transaction
+//! that creates it, so a crash neither loses nor repeats it.
+
+use millrace_model::{
+    Fault, Position, Result, TableName, quote_identifier,
+    schema::{Key, Kind},
+};
+use millrace_schedule::Ledger;
+
+use super::{
+    plan::{Known, State, create_step, pending_in_order},
+    records::among,
+    run::{Run, statement_fault},
+};
+use crate::{
+    Explain,
+    error::DbError,
+    sql::literal,
+    target::{Target, copy::classes},
+};
+
+const PENDING: &str = "state = 'pending'";
+
+impl Target {
+    /// Creates the indexes and constraints that a table had when its rows were read. Returns notes.
+    pub(in crate::target) async fn build_table(
+        &mut self,
+        id: u32,
+        name: &TableName,
+        snapshot: Position,
+    ) -> Result<Vec<String>> {
+        self.run_recorded_steps(Some(name)).await?;
+        let mut known = Known::default();
+        self.fetch(&mut known, &[format!("{PENDING} AND {}", among("whole", [Key::relation(id)]))]).await?;
+        let mut keys = pending_in_order(&known);
+        keys.retain(|key| {
+            known
+                .get(*key)
+                .is_some_and(|it| matches!(it.object.kind, Kind::Constraint | Kind::Index) && it.since <= snapshot)
+        });
+        let notes = self.create_pending(keys).await?;
+        self.analyze(&name.sql()).await?;
+        Ok(notes)
+    }
+
+    /// Creates all else, once every table stands where the stream does. Returns notes.
+    pub(in crate::target) async fn finish_tables(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+        let mut known = Known::default();
+        self.fetch(&mut known, &[PENDING.into()]).await?;
+        let needs: Vec<Key> = known.all().flat_map(|record| record.object.needs.clone()).collect();
+        self.fetch(&mut known, &[among("key", needs)]).await?;
+        let has_left = |key: &Key| {
+            let table = known.object(*key).and_then(|object| known.table_of(object));
+            table.is_some_and(|table| !table.unlogged && ledger.table(table.table.id).is_none())
+        };
+        let mut keys = pending_in_order(&known);
+        keys.retain(|key| {
+            !has_left(key) && known.object(*key).is_some_and(|object| !object.needs.iter().any(has_left))
+        });
+        let places = keys.iter().filter_map(|key| known.object(*key)?.place()).filter(|place| place.bound.is_some());
+        let parents = places.flat_map(|place| &place.parents).filter_map(|id| known.object(Key::relation(*id)));
+        let roots = parents.filter(|parent| parent.table().is_some_and(|table| table.depth == 0));
+        let roots: std::collections::BTreeSet<String> = roots.map(|root| known.name(root)).collect();
+        let notes = self.create_pending(keys).await?;
+        self.run_recorded_steps(None).await?;
+        // Autovacuum never analyzes a partitioned table.
+        for root in roots {
+            self.analyze(&root).await?;
+        }
+        self.schema_changed().await?;
+        Ok(notes)
+    }
+
+    async fn analyze(&mut self, table: &str) -> Result<()> {
+        self.begin().await?;
+        match self.client.batch_execute(&format!("ANALYZE {table}")).await.map_err(DbError::from) {
+            // It has been renamed or dropped meanwhile.
+            Err(error) if error.is_missing_table() => return self.abort_transaction().await,
+            outcome => outcome.doing(&format!("analyze {table}"))?,
+        }
+        self.end_transaction().await
+    }
+
+    async fn create_pending(&mut self, keys: Vec<Key>) -> Result<Vec<String>> {
+        let (powers, mut run) = (self.powers().await?, Run::default());
+        for key in keys {
+            self.begin_schema_work().await?;
+            let mut known = Known::default();
+            self.fetch(&mut known, &[format!("{PENDING} AND {}", among("key", [key]))]).await?;
+            if let Some(object) = known.object(key) {
+                let mut step = create_step(&known, &powers, object, &[], &mut run.notes);
+                step.optional = object.kind > Kind::ForeignKey || object.kind == Kind::Function;
+                let forget =
+                    format!("DELETE FROM millrace.done_objects WHERE key = '{key}' AND stream = '{}'", self.stream.id);
+                let is_made = self.run_step(&step, &mut run).await.map_err(|fault| self.remedied(fault, &forget))?;
+                known.edit(key, |record| record.state = if is_made { State::Present } else { State::Absent });
+                self.save(&mut known).await?;
+            }
+            self.end_transaction().await?;
+        }
+        Ok(run.notes)
+    }
+
+    fn remedied(&self, fault: Fault, forget: &str) -> Fault {
+        if fault.is_passing() {
+            return fault;
+        }
+        let stream = &self.stream.name;
+        let remedy = format!(
+            "Remove that cause, or do without this step by running `{forget}` there; then run `millrace resume {stream}`."
+        );
+        Fault { remedy, ..fault }
+    }
+
+    /// Notes how to put back a constraint of the destination's own.
+    async fn record_step(&self, table: &TableName, statement: &str) -> Result<()> {
+        let sql = format!(
+            "INSERT INTO millrace.done_steps (stream, phase, subject, statement) VALUES ({}, 2, {}, {})",
+            literal(self.stream.id.as_str()),
+            literal(&table.sql()),
+            literal(statement)
+        );
+        self.text_rows(&sql).await.map(drop).doing("note a load's remaining steps")
+    }
+
+    /// Runs those of phase 0, which wait for one table's rows, or else the others, which wait for all.
+    async fn run_recorded_steps(&mut self, table: Option<&TableName>) -> Result<()> {
+        let query = format!(
+            "SELECT id, statement FROM millrace.done_steps WHERE stream = {} AND {} ORDER BY phase, id",
+            literal(self.stream.id.as_str()),
+            table.map_or("phase > 0".into(), |table| format!("phase = 0 AND subject = {}", literal(&table.sql())))
+        );
+        for step in self.text_rows(&query).await.doing("read the load's remaining steps")? {
+            let forget = format!("DELETE FROM millrace.done_steps WHERE id = {}", step[0]);
+            self.begin_schema_work().await?;
+            let ran = self.client.batch_execute(&format!("{forget}; {}", step[1])).await;
+            ran.map_err(|error| self.remedied(statement_fault(&error.into(), &step[1], ""), &forget))?;
+            self.end_transaction().await?;
+        }
+        Ok(())
+    }
+
+    /// Drops, for as long as tables are loading, what would reject good rows: foreign keys that this
+    /// role cannot switch off, and checks that the source's older rows never had to pass.
+    pub(super) async fn set_constraints_aside(
+        &self,
+        tables: &[&TableName],
+        known: &mut Known,
+        position: Position,
+    ) -> Result<()> {
+        let query = format!(
+            "WITH loaded AS (SELECT id FROM unnest({0}) id UNION SELECT pg_partition_ancestors(id) FROM unnest({0}) id)
+             SELECT nspname, relname, conname, pg_get_constraintdef(k.oid)
+             FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
+             WHERE (contype = 'f' AND NOT {1} AND conparentid = 0 OR contype = 'c' AND NOT convalidated AND coninhcount = 0)
+                 AND (conrelid IN (TABLE loaded) OR confrelid IN (TABLE loaded))",
+            classes(tables),
+            self.replica
+        );
+        for row in self.text_rows(&query).await.doing("list the destination's constraints")? {
+            let [schema, table, name, definition] = &row[..] else { continue };
+            let table = TableName::new(schema, table);
+            let alter =
+                |what: &str| format!("ALTER TABLE {} {what} CONSTRAINT {}", table.sql(), quote_identifier(name));
+            let drop = alter("DROP");
+            self.client
+                .batch_execute(&drop)
+                .await
+                .map_err(|error| statement_fault(&error.into(), &drop, "Let Millrace's role own the table."))?;
+            self.fetch(known, &[among("name", [name])]).await?;
+            let own = known.all().map(|record| &record.object).find(|object| {
+                matches!(object.kind, Kind::Constraint | Kind::ForeignKey)
+                    && object.name == *name
+                    && known.state(object.key) == Some(State::Present)
+                    && known.whole(object).is_some_and(|whole| known.table_name(whole) == table)
+            });
+            let add = format!("{} {definition}", alter("ADD"));
+            match own.map(|object| object.key) {
+                Some(key) => known.edit(key, |record| {
+                    (record.state, record.since, record.object.definition) = (State::Pending, position, Some(add));
+                }),
+                None => self.record_step(&table, &add).await?,
+            }
+        }
+        Ok(())
+    }
+}

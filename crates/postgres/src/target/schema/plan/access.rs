@@ -1,0 +1,177 @@
+//! Owners, privileges, policies and the firing of triggers: what depends on the destination's roles.
+
+use std::collections::BTreeMap;
+
+use millrace_model::{
+    quote_identifier,
+    schema::{Detail, Grant, Grantee, Kind, Object},
+};
+use serde::Deserialize;
+
+use super::{
+    known::{State, word},
+    step::Statement,
+    write::Writer,
+};
+use crate::sql::list;
+
+/// What Millrace's role can do at the destination.
+#[derive(Debug, Default, Deserialize)]
+pub struct Powers {
+    pub role: String,
+    pub superuser: bool,
+    pub bypasses_row_security: bool,
+    /// Foreign keys and ordinary triggers are switched off for its session.
+    pub replica: bool,
+    /// Every role, and whether Millrace's has its privileges.
+    pub roles: BTreeMap<String, bool>,
+}
+
+impl Writer<'_> {
+    fn missing_role(&mut self, role: &str) {
+        self.notes.push(format!(
+            "the destination has no role {}, so what it owns belongs to Millrace's role and its grants and policies are left out. \
+             Create it, and copy those by hand.",
+            quote_identifier(role)
+        ));
+    }
+
+    /// Whether the object has the source's owner, or will have.
+    fn gets_owner(&self, object: &Object) -> bool {
+        object.owner.as_ref().is_some_and(|owner| self.powers.roles.get(owner) == Some(&true))
+    }
+
+    fn grantee(&mut self, grantee: &Grantee, object: &Object) -> Option<String> {
+        match grantee {
+            Grantee::Public => Some("PUBLIC".into()),
+            // Any other role needs the owner's privileges in order to write.
+            Grantee::Owner => object
+                .owner
+                .as_deref()
+                .filter(|_| self.powers.superuser && self.gets_owner(object))
+                .map(quote_identifier),
+            Grantee::Role(role) if self.powers.roles.contains_key(role) => Some(quote_identifier(role)),
+            Grantee::Role(role) => {
+                self.missing_role(role);
+                None
+            }
+        }
+    }
+
+    pub(super) fn owner(&mut self, before: Option<&Object>, after: &Object) -> Option<Statement> {
+        let owner = after.owner.as_ref().filter(|_| before.is_none_or(|before| before.owner != after.owner))?;
+        let follows_table =
+            after.kind == Kind::Sequence && after.whole.is_some() && (before.is_some() || after.definition.is_none());
+        if follows_table || after.kind == Kind::DefaultGrants || before.is_none() && *owner == self.powers.role {
+            return None;
+        }
+        let change = format!("ALTER {} OWNER TO {}", self.known.subject(after), quote_identifier(owner));
+        match self.powers.roles.get(owner) {
+            Some(true) => return Some(Statement::new(change).optional()),
+            Some(false) => self.notes.push(format!(
+                "what {0} owns at the source belongs to Millrace's role at the destination. For the same owners, GRANT {0} to that role.",
+                quote_identifier(owner)
+            )),
+            None => self.missing_role(owner),
+        }
+        None
+    }
+
+    pub(super) fn grants(&mut self, before: Option<&Object>, after: &Object) -> Vec<Statement> {
+        let (name, mut prefix, mut columns) = (self.known.name(after), String::new(), String::new());
+        let on = match after.kind {
+            Kind::Table | Kind::View | Kind::MaterializedView => format!("TABLE {name}"),
+            Kind::Schema | Kind::Function | Kind::Sequence | Kind::Type | Kind::Domain | Kind::Composite => {
+                format!("{} {name}", word(after.kind))
+            }
+            Kind::Column => {
+                columns = format!(" ({name})");
+                format!("TABLE {}", self.known.whole_name(after))
+            }
+            Kind::DefaultGrants if self.powers.roles.contains_key(&after.name) => {
+                prefix = format!("ALTER DEFAULT PRIVILEGES FOR ROLE {name} ");
+                if after.schema.is_some() {
+                    prefix += &format!("IN SCHEMA {} ", quote_identifier(self.known.schema_name(after)));
+                }
+                after.signature.clone()
+            }
+            _ => return Vec::new(),
+        };
+        if matches!(after.detail, Some(Detail::Function { runs_as_owner: true, .. })) && !self.gets_owner(after) {
+            self.notes.push(format!(
+                "only Millrace's role may run {name} at the destination, as it would run with that role's rights."
+            ));
+            let granted =
+                self.default_grants(after).into_iter().chain(before.into_iter().flat_map(|it| it.grants.clone()));
+            let grantees: Vec<_> = granted.filter(|grant| matches!(grant.grantee, Grantee::Role(_))).collect();
+            let grantees =
+                grantees.iter().filter_map(|grant| self.grantee(&grant.grantee, after)).chain(["PUBLIC".into()]);
+            return vec![Statement::new(format!("REVOKE ALL ON {on} FROM {}", list(grantees, ", ")))];
+        }
+        let had = before.map_or_else(|| self.default_grants(after), |before| before.grants.clone());
+        let undone = had.iter().filter(|grant| !after.grants.contains(grant)).map(|grant| (grant, !grant.held));
+        let done = after.grants.iter().filter(|grant| !had.contains(grant)).map(|grant| (grant, grant.held));
+        let mut changes: Vec<(&Grant, bool)> = undone.chain(done).collect();
+        // A role that has become the owner loses nothing by it.
+        changes
+            .retain(|(grant, _)| !matches!(&grant.grantee, Grantee::Role(role) if Some(role) == after.owner.as_ref()));
+        changes.sort_by_key(|(_, give)| *give);
+        let mut statements = Vec::new();
+        for (Grant { grantee, privilege, grantable, .. }, give) in changes {
+            let Some(grantee) = self.grantee(grantee, after) else { continue };
+            statements.push(
+                Statement::new(match (give, grantable) {
+                    (true, true) => {
+                        format!("{prefix}GRANT {privilege}{columns} ON {on} TO {grantee} WITH GRANT OPTION")
+                    }
+                    (true, false) => format!("{prefix}GRANT {privilege}{columns} ON {on} TO {grantee}"),
+                    (false, _) => format!("{prefix}REVOKE {privilege}{columns} ON {on} FROM {grantee} CASCADE"),
+                })
+                .optional(),
+            );
+        }
+        statements
+    }
+
+    /// What a new object gets from the default privileges that this stream has set for Millrace's own role.
+    fn default_grants(&self, object: &Object) -> Vec<Grant> {
+        let class = match object.kind {
+            Kind::Table | Kind::View | Kind::MaterializedView => "TABLES",
+            Kind::Sequence => "SEQUENCES",
+            Kind::Function => "ROUTINES",
+            Kind::Type | Kind::Domain | Kind::Composite => "TYPES",
+            Kind::Schema => "SCHEMAS",
+            _ => return Vec::new(),
+        };
+        let schema_id = |object: &Object| object.schema.as_ref().map(|schema| schema.id);
+        let defaults =
+            self.known.default_grants().filter(|record| record.state == State::Present).map(|record| &record.object);
+        let applies = |own: &&Object| {
+            own.name == self.powers.role
+                && own.signature == class
+                && schema_id(own).is_none_or(|id| Some(id) == schema_id(object))
+        };
+        defaults.filter(applies).flat_map(|own| own.grants.clone()).collect()
+    }
+
+    /// `None` if the destination has none of its roles.
+    pub(super) fn policy(&mut self, policy: &Object) -> Option<String> {
+        let Some(Detail::Policy { roles, conditions }) = &policy.detail else { return None };
+        let roles = list(roles.iter().filter_map(|role| self.grantee(role, policy)), ", ");
+        Some(format!("{} TO {roles} {conditions}", policy.definition.as_ref()?)).filter(|_| !roles.is_empty())
+    }
+
+    /// A trigger or a rule must not act on applied rows: what it did at the source is among them.
+    pub(super) fn firing(&mut self, object: &Object) -> Option<Statement> {
+        let Some(Detail::Firing(firing)) = object.detail else { return None };
+        self.known.table_of(object)?;
+        let enabled = self.powers.replica && matches!(firing, 'O' | 'A');
+        let (how, subject) = (if enabled { "ENABLE" } else { "DISABLE" }, self.known.subject(object));
+        if firing != 'D' && (firing != 'O' || !enabled) {
+            let now = if enabled { "an ordinary one" } else { "disabled" };
+            self.notes.push(format!("{subject} is {now} at the destination, or it would fire for applied rows. Set it as at the source before a switch."));
+        }
+        let alter = self.known.alter_whole(object);
+        Some(Statement::new(format!("{alter} {how} {} {}", word(object.kind), self.known.name(object))))
+    }
+}

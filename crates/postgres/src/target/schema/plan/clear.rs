@@ -1,0 +1,274 @@
+//! Clearing the way: drops and renames.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
+
+use millrace_model::{
+    TableName,
+    definitions::Ddl,
+    schema::{Detail, Key, Kind, Object},
+};
+
+use super::{Occasion, Planner, State, Statement, Step, Treatment};
+
+/// Other streams, or the destination's own objects, may go on using these.
+fn is_shared(kind: Kind) -> bool {
+    kind <= Kind::Function && kind != Kind::DomainCheck || kind == Kind::Sequence
+}
+
+fn is_valid(object: &Object) -> bool {
+    matches!(object.detail, Some(Detail::Constraint { valid: true, .. }))
+}
+
+impl Planner<'_> {
+    /// What the source no longer has.
+    pub(super) fn gone(&self) -> BTreeSet<Key> {
+        let mut gone: BTreeSet<Key> = match self.terms.occasion {
+            Occasion::Command { change, .. } => {
+                let named = |name: &TableName| {
+                    let is_it = |index: &&Object| index.kind == Kind::Index && self.known.table_name(index) == *name;
+                    self.known.all().map(|record| &record.object).find(is_it).map(|index| index.key)
+                };
+                let keys = change.dropped.iter().map(|dropped| match self.known.get(dropped.key) {
+                    Some(_) => Some(dropped.key),
+                    None => dropped.index.as_ref().filter(|_| dropped.original).and_then(named),
+                });
+                keys.flatten().collect()
+            }
+            Occasion::Load(description) => {
+                let others: BTreeSet<&Key> = description.others.iter().collect();
+                let is_gone = |object: &&Object| {
+                    let is_standalone = object.whole.is_none() || object.kind == Kind::Sequence;
+                    !self.described.contains_key(&object.key)
+                        && !others.contains(&object.key)
+                        && (is_standalone || object.whole.is_some_and(|whole| self.described.contains_key(&whole)))
+                };
+                self.known.all().map(|record| &record.object).filter(is_gone).map(|object| object.key).collect()
+            }
+        };
+        gone.retain(|key| self.known.state(*key) != Some(State::Kept));
+        gone
+    }
+
+    /// Retyping a column, or setting a default, gives objects new ids without saying that the old ones are gone.
+    fn superseded(&self) -> (Vec<Key>, Vec<Key>) {
+        let (mut dropped, mut forgotten) = (Vec::new(), Vec::new());
+        let (gone, is_command) = (self.gone(), self.terms.occasion.change().is_some());
+        for object in self.objects() {
+            let Some(whole) = object.whole.filter(|_| (Kind::Default..=Kind::ForeignKey).contains(&object.kind)) else {
+                continue;
+            };
+            if let Some(before) = self.before(object.key) {
+                let is_validated =
+                    !is_valid(&before.object) && self.after(object).is_some_and(|after| is_valid(&after));
+                dropped.extend((is_validated && self.must_wait(object)).then_some(object.key));
+                continue;
+            }
+            let is_twin = |old: &&Object| {
+                (old.kind, &old.name) == (object.kind, &object.name)
+                    && self.before(old.key).is_some()
+                    && !self.described.contains_key(&old.key)
+                    && !(is_command && gone.contains(&old.key))
+            };
+            let Some(twin) = self.known.parts(whole).map(|part| &part.object).find(is_twin) else { continue };
+            // The destination rebuilds the others by itself.
+            let stays = match object.kind {
+                Kind::Default => false,
+                Kind::ForeignKey if self.must_wait(object) => false,
+                _ => is_command || twin.definition == object.definition,
+            };
+            if stays { forgotten.push(twin.key) } else { dropped.push(twin.key) }
+        }
+        (dropped, forgotten)
+    }
+
+    /// Under `keep`, only what would refuse the source's rows, or act on others', is dropped.
+    fn is_kept(&self, object: &Object) -> bool {
+        let can_stay = match (object.kind, &object.detail) {
+            (Kind::Column, _) => self.known.table_of(object).is_some(),
+            (Kind::Index, Some(Detail::Index { unique })) => !unique && object.definition.is_some(),
+            (kind, _) => {
+                is_shared(kind) || matches!(kind, Kind::Table | Kind::View | Kind::MaterializedView | Kind::Statistics)
+            }
+        };
+        can_stay && self.rule(object) == Ddl::Keep
+    }
+
+    /// In a likely order. One that is refused may succeed after the others.
+    pub fn drops(&mut self) -> Vec<Step> {
+        let (superseded, forgotten) = self.superseded();
+        let mut gone = self.gone();
+        gone.extend(superseded);
+        for key in forgotten {
+            gone.remove(&key);
+            self.forget(key);
+        }
+        for dropped in self.terms.occasion.change().iter().flat_map(|change| &change.dropped) {
+            if let Some(signature) = dropped.signature.clone().filter(|_| gone.contains(&dropped.key)) {
+                self.known.edit(dropped.key, |record| record.object.signature = signature);
+            }
+        }
+        // These can tie dropped tables to each other.
+        let ties = |kind| matches!(kind, Kind::ForeignKey | Kind::Trigger | Kind::Rule | Kind::Policy);
+        let parts: Vec<Key> = gone.iter().flat_map(|key| self.known.all_parts(*key)).collect();
+        gone.extend(parts.iter().filter(|key| self.known.object(**key).is_some_and(|part| ties(part.kind))));
+        let mut objects: Vec<Object> = gone.iter().filter_map(|key| self.known.object(*key)).cloned().collect();
+        let depth = |object: &Object| self.known.table_of(object).map_or(0, |table| i64::from(table.depth));
+        // A parent's column goes before its child's, but a child before its parent.
+        objects.sort_by_key(|it| (Reverse(it.kind), if it.kind == Kind::Table { -depth(it) } else { depth(it) }));
+
+        let (mut steps, mut kept) = (Vec::new(), Vec::new());
+        for object in &objects {
+            let is_own = self.known.table_of(object).is_none_or(|table| self.terms.selection.selects(&table.table));
+            let goes_with_whole = object.whole.is_some_and(|whole| gone.contains(&whole)) && !ties(object.kind);
+            if !is_own || goes_with_whole || self.known.state(object.key) == Some(State::Absent) {
+                continue;
+            }
+            if self.is_kept(object) {
+                kept.push(object.key);
+                steps.extend(self.keep_column(object));
+                continue;
+            }
+            let statements = self.writer().drop(object);
+            let step = Step { optional: is_shared(object.kind), ..self.step(object, statements) };
+            if step.optional && step.treatment == Treatment::Make {
+                self.lingering.push(object.key);
+                kept.push(object.key);
+            }
+            steps.push(step);
+        }
+        for (before, after) in self.changes().into_iter().filter(|(before, _)| before.kind == Kind::Place) {
+            let statements = self.writer().leave_parents(&before, &after);
+            steps.push(self.step(&before, statements));
+        }
+        for key in kept {
+            let own = self
+                .known
+                .all_parts(key)
+                .into_iter()
+                .filter(|part| self.known.object(*part).is_some_and(|it| !ties(it.kind)));
+            for key in own.chain([key]).collect::<Vec<_>>() {
+                gone.remove(&key);
+                self.known.edit(key, |record| record.state = State::Kept);
+            }
+        }
+        gone.into_iter().for_each(|key| self.forget(key));
+        steps
+    }
+
+    /// Later rows have no value for it.
+    fn keep_column(&mut self, object: &Object) -> Option<Step> {
+        object.column()?;
+        self.known.edit(object.whole?, |table| table.holds_more = true);
+        let sql = format!("{} ALTER {} DROP NOT NULL", self.known.alter_whole(object), self.known.name(object));
+        let statement = Statement::new(sql).only_if(self.known.column_where(object, "attnotnull AND attidentity = ''"));
+        Some(self.step(object, vec![statement]))
+    }
+
+    fn forget(&mut self, key: Key) {
+        self.known.all_parts(key).into_iter().chain([key]).for_each(|key| _ = self.known.remove(key));
+    }
+
+    /// Another try for what could not be dropped while columns were still of its type, or tables still in it.
+    pub fn late_drops(&mut self) -> Vec<Step> {
+        let keys = std::mem::take(&mut self.lingering);
+        let objects: Vec<Object> = keys.iter().filter_map(|key| self.known.object(*key)).cloned().collect();
+        let mut steps = Vec::new();
+        for object in &objects {
+            let statements = self.writer().drop(object);
+            steps.push(Step { optional: true, ..self.step(object, statements) });
+        }
+        keys.into_iter().for_each(|key| self.forget(key));
+        steps
+    }
+
+    /// Each known object that has been written, before and after.
+    fn changes(&self) -> Vec<(Object, Object)> {
+        let pair = |object: &Object| Some((self.before(object.key)?.object.clone(), self.after(object)?));
+        self.objects().into_iter().filter_map(pair).filter(|(before, after)| before != after).collect()
+    }
+
+    /// The renames of schemas, or of all else, and of kept objects whose names are wanted again.
+    pub fn renames(&mut self, schemas: bool) -> Vec<Step> {
+        let schema_id = |object: &Object| object.schema.as_ref().map(|schema| schema.id);
+        let in_turn = |object: &Object| (object.kind == Kind::Schema) == schemas && self.known.exists(object).is_some();
+        let mut moves = self.changes();
+        moves.retain(|(before, after)| {
+            in_turn(before) && (before.name != after.name || schema_id(before) != schema_id(after))
+        });
+        let new = self.objects().into_iter().filter(|object| in_turn(object) && self.before(object.key).is_none());
+        let wanted: BTreeSet<String> =
+            new.chain(moves.iter().map(|(_, after)| after)).map(|object| self.address(object)).collect();
+        let kept = self.known.all().filter(|record| record.state == State::Kept).map(|record| &record.object);
+        let mut in_the_way: BTreeMap<Key, Object> = BTreeMap::new();
+        for object in kept.chain(moves.iter().map(|(before, _)| before)).filter(|object| in_turn(object)) {
+            in_the_way.extend(wanted.contains(&self.known.address(object)).then(|| (object.key, object.clone())));
+        }
+
+        let mut steps = Vec::new();
+        for (key, object) in in_the_way {
+            if matches!(object.kind, Kind::Schema | Kind::Extension) && self.known.state(key) == Some(State::Kept) {
+                self.known.remove(key);
+                continue;
+            }
+            let stem: String = object
+                .name
+                .chars()
+                .scan(0, |bytes, c| {
+                    *bytes += c.len_utf8();
+                    (*bytes <= 40).then_some(c)
+                })
+                .collect();
+            let aside = format!("{stem}_kept_{}", if key.2 > 0 { key.2.unsigned_abs() } else { key.1 });
+            if self.is_kept(&object)
+                && self.known.state(key) == Some(State::Kept)
+                && matches!(object.kind, Kind::Table | Kind::Column)
+            {
+                let subject = self.known.subject(&object);
+                self.altered
+                    .notes
+                    .push(format!("the kept {subject} is now called {aside}, as the source has used its name again."));
+            }
+            steps.push(self.rename(key, &Object { name: aside, ..object }));
+        }
+        steps.extend(moves.iter().map(|(before, after)| self.rename(before.key, after)).collect::<Vec<_>>());
+        self.has_renamed |= !moves.is_empty();
+        steps
+    }
+
+    /// As the destination will have it, although its table may not be on record yet.
+    fn address(&self, object: &Object) -> String {
+        let whole = object.whole.and_then(|whole| self.described.get(&whole));
+        let schema = object
+            .schema
+            .clone()
+            .or(whole.filter(|_| object.kind == Kind::Index).and_then(|whole| whole.schema.clone()));
+        self.known.address(&Object { schema, ..object.clone() })
+    }
+
+    fn rename(&mut self, key: Key, after: &Object) -> Step {
+        let (mut step, mut now) =
+            (self.step(after, Vec::new()), self.known.object(key).expect("it is on record").clone());
+        let former_name = self.known.table_name(&now);
+        now.signature.clone_from(&after.signature);
+        if now.name != after.name {
+            step.statements.extend(self.writer().rename(&now, &after.name));
+            now.name.clone_from(&after.name);
+        }
+        if let Some(schema) =
+            after.schema.as_ref().filter(|new| now.schema.as_ref().is_some_and(|old| old.id != new.id))
+        {
+            step.statements.push(self.writer().set_schema(&now, &schema.name));
+            now.schema.clone_from(&after.schema);
+        }
+        self.known.edit(key, |record| {
+            record.object = now;
+            if step.treatment == Treatment::Ignore {
+                record.former_name.get_or_insert(former_name);
+            }
+        });
+        step
+    }
+}

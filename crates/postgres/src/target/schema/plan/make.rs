@@ -1,0 +1,203 @@
+//! Creating and altering objects, now or once their tables have their rows.
+
+use millrace_model::schema::{Detail, Key, Kind, Object};
+
+use super::{Known, Planner, Powers, Record, State, Step, Treatment, scope::order, write::Writer};
+
+/// The step that creates a recorded object unless it is there. `columns` are those of a table or a composite type.
+pub fn create_step(
+    known: &Known,
+    powers: &Powers,
+    object: &Object,
+    columns: &[&Object],
+    notes: &mut Vec<String>,
+) -> Step {
+    let exists = known.exists(object);
+    let only_if = match object.kind {
+        Kind::Table | Kind::Column => None,
+        Kind::Index | Kind::Sequence if object.definition.is_none() => exists,
+        _ => exists.map(|exists| format!("NOT ({exists})")),
+    };
+    let statements = Writer { known, powers, notes }.create(object, columns);
+    Step { key: object.key, treatment: Treatment::Make, only_if, statements, optional: false }
+}
+
+pub fn pending_in_order(known: &Known) -> Vec<Key> {
+    order(known.all().filter(|record| record.state == State::Pending).map(|record| &record.object), known)
+}
+
+impl<'a> Planner<'a> {
+    /// Whether it would have to judge rows that are not all there, or not all of one moment.
+    pub(super) fn must_wait(&self, object: &Object) -> bool {
+        let is_pending = |key: &Key| matches!(self.known.state(*key), Some(State::Pending | State::Outdated));
+        let is_loading = |key: &Key| {
+            let table = key.as_relation().and_then(|id| self.terms.ledger.table(id));
+            table
+                .is_some_and(|entry| self.loading.contains(&key.1) || self.loading_families.contains(&entry.table.name))
+        };
+        let mut related = object.needs.iter().chain(&object.whole).filter(|key| **key != object.key);
+        related.clone().any(is_pending)
+            || match (object.kind, &object.detail) {
+                (Kind::Constraint | Kind::Index | Kind::ForeignKey, _) => related.any(is_loading),
+                (_, Some(Detail::Place(place))) => {
+                    !place.parents.is_empty()
+                        && related
+                            .copied()
+                            .chain(place.parents.iter().copied().map(Key::relation))
+                            .any(|key| is_loading(&key))
+                }
+                (Kind::DomainCheck, Some(Detail::Constraint { valid: false, .. })) | (Kind::Contents, _) => {
+                    !self.loading.is_empty()
+                }
+                _ => false,
+            }
+    }
+
+    /// The tables that are not on record. The destination may have them all the same.
+    pub fn new_tables(&self) -> Vec<&'a Object> {
+        self.objects()
+            .into_iter()
+            .filter(|object| object.kind == Kind::Table && self.before(object.key).is_none())
+            .collect()
+    }
+
+    /// Takes a table that was there as it is, with whatever parts it has or lacks.
+    pub fn adopt(&mut self, table: &Object) {
+        let whole_of = |key: Key| self.described.get(&key)?.whole;
+        let is_part = |object: &&Object| {
+            std::iter::successors(Some(object.key), |key| whole_of(*key)).take(3).any(|key| key == table.key)
+        };
+        let parts: Vec<&Object> = self.objects().into_iter().filter(is_part).collect();
+        parts.into_iter().for_each(|object| self.record(object.clone(), State::Present));
+    }
+
+    fn record(&mut self, object: Object, state: State) {
+        let since = self.terms.position;
+        let record = match self.before(object.key).cloned() {
+            Some(record) => Record { object, state, since, ..record },
+            None => Record { object, state, since, former_name: None, holds_more: false, value: None },
+        };
+        self.known.put(record);
+    }
+
+    /// The destination has refused an optional step.
+    pub fn refused(&mut self, key: Key) {
+        self.known.edit(key, |record| record.state = State::Absent);
+    }
+
+    pub fn make(&mut self, object: &'a Object) -> Vec<Step> {
+        let Some(Record { object: before, state, .. }) = self.before(object.key).cloned() else {
+            return self.create(object);
+        };
+        let Some(after) = self.after(object) else {
+            // A table's name changes with its schema's.
+            if object.table().map(|it| &it.table) != before.table().map(|it| &it.table) {
+                self.known.edit(object.key, |record| record.object.detail.clone_from(&object.detail));
+            }
+            return Vec::new();
+        };
+        let is_load = self.terms.occasion.change().is_none();
+        let judges_rows = matches!(after.kind, Kind::Place | Kind::Contents) && before.detail != after.detail;
+        let is_made = self.treatment(&after) == Treatment::Make;
+        if state != State::Present || is_made && judges_rows && self.must_wait(&after) {
+            self.record(after, if state == State::Outdated && !is_load { state } else { State::Pending });
+            return Vec::new();
+        }
+        if before == after {
+            return Vec::new();
+        }
+        if let (Some(Detail::Labels(was)), Some(Detail::Labels(now))) = (&before.detail, &after.detail) {
+            self.has_renamed |= was.iter().any(|label| !now.contains(label));
+        }
+        self.record(after.clone(), State::Present);
+        if after.kind == Kind::Sequence {
+            self.known
+                .edit(after.key, |record| record.value = record.value.filter(|_| before.settings == after.settings));
+        }
+        let emptied = self.terms.occasion.change().is_none_or(|change| !change.rewritten.is_empty());
+        let emptied = emptied && (!is_load || !self.altered.replace.is_empty());
+        let statements = self.writer().alter(&before, &after, emptied);
+        let only_if = self.known.exists(&after).filter(|_| !matches!(after.kind, Kind::Table | Kind::Column));
+        vec![Step { only_if, optional: is_load && self.is_optional(&after), ..self.step(&after, statements) }]
+    }
+
+    fn is_optional(&self, object: &Object) -> bool {
+        !self.scope.required.contains(&object.key) && !(Kind::Place..=Kind::ForeignKey).contains(&object.kind)
+    }
+
+    /// Whatever the rule, a load creates what it needs, and so does a change that is to be made.
+    fn creation_treatment(&self, object: &Object) -> Treatment {
+        let is_required = self.scope.required.contains(&object.key);
+        let is_needed = match (self.terms.occasion.change(), self.known.table_of(object)) {
+            (None, _) if self.is_first => true,
+            (None, Some(_)) if object.kind == Kind::Table => self.terms.ledger.table(object.key.1).is_some(),
+            (None, Some(table)) => self.created.contains(&table.table.id),
+            (None, None) => is_required,
+            (Some(_), Some(_)) => false,
+            (Some(_), None) => {
+                let mut tables = self.described.values().filter(|it| it.kind == Kind::Table);
+                is_required && tables.any(|table| self.treatment(table) == Treatment::Make)
+            }
+        };
+        if is_needed { Treatment::Make } else { self.treatment(object) }
+    }
+
+    fn create(&mut self, object: &'a Object) -> Vec<Step> {
+        let is_command = self.terms.occasion.change().is_some();
+        let is_absent = |key: &Key| self.known.state(*key) == Some(State::Absent);
+        let was_refused = is_absent(&object.key);
+        if is_command && was_refused && !object.changed && self.is_optional(object)
+            || object.whole.as_ref().is_some_and(is_absent)
+        {
+            return Vec::new();
+        }
+        let is_doubtful = !is_command || !object.changed || was_refused || object.needs.iter().any(is_absent);
+        if object.kind == Kind::Other {
+            self.altered.notes.extend(
+                (!was_refused).then(|| format!("the {} is not copied. Create it by hand if you need it.", object.name)),
+            );
+            self.record(object.clone(), State::Absent);
+            return Vec::new();
+        }
+        let treatment = self.creation_treatment(object);
+        let state = match treatment {
+            Treatment::Ignore => State::Absent,
+            Treatment::Make if self.must_wait(object) => State::Pending,
+            _ => State::Present,
+        };
+        self.record(object.clone(), state);
+        if state == State::Pending {
+            return Vec::new();
+        }
+        if object.kind == Kind::Table {
+            self.created.insert(object.key.1);
+            self.altered.aside.extend((state == State::Absent).then_some(object.key.1));
+        }
+        let columns =
+            if matches!(object.kind, Kind::Table | Kind::Composite) { self.columns(object.key) } else { Vec::new() };
+        let mut step = create_step(&self.known, self.terms.powers, object, &columns, &mut self.altered.notes);
+        (step.treatment, step.optional) = (treatment, is_doubtful && self.is_optional(object));
+        let exists = self.known.exists(object);
+        let mut steps = Vec::new();
+        match object.kind {
+            Kind::Function | Kind::View if is_command && object.changed && treatment == Treatment::Make => {
+                step.only_if = None
+            }
+            // Every database has the schema public, and others are often prepared.
+            Kind::Schema if treatment == Treatment::Make => {
+                let is_stock = object.name == "public" && self.terms.powers.superuser;
+                let statements =
+                    if is_stock { self.writer().attributes(None, object) } else { self.writer().grants(None, object) };
+                steps.push(Step { only_if: exists.clone(), statements, ..step.clone() });
+            }
+            _ => {}
+        }
+        for column in columns {
+            self.record(column.clone(), state);
+            let statements = self.writer().attributes(None, column);
+            step.statements.extend(statements);
+        }
+        steps.push(step);
+        steps
+    }
+}

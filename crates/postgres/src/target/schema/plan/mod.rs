@@ -1,0 +1,204 @@
+//! Works out the statements that bring a destination from what it was last told to what the source has. No I/O.
+//!
+//! A command's signal and a load's description are handled alike, in four passes: the tables that need new
+//! rows, drops, renames, and then each object in turn. Records change as statements are planned, so that
+//! every name in a statement is the one that the destination has at that point.
+//!
+//! A command's signal is trusted only for what that transaction wrote or dropped. Two transactions can
+//! build indexes on one table at once, and neither sees the other's.
+
+mod access;
+mod clear;
+mod columns;
+mod known;
+mod make;
+mod rows;
+mod scope;
+mod step;
+mod write;
+
+use std::collections::BTreeSet;
+
+use millrace_model::{
+    Position, Selection, TableName,
+    definitions::{Ddl, DdlRules},
+    schema::{Description, Key, Kind, Object, SchemaChange},
+};
+use millrace_schedule::{Altered, Consent, Ledger, Stage};
+
+pub use access::Powers;
+pub use known::{Known, Record, State};
+pub use make::{create_step, pending_in_order};
+pub use step::{Statement, Step, Treatment};
+
+use scope::{Described, Scope};
+use write::Writer;
+
+#[derive(Clone, Copy)]
+pub enum Occasion<'a> {
+    Command { change: &'a SchemaChange, consent: Consent, arrived: &'a [u32] },
+    Load(&'a Description),
+}
+
+impl<'a> Occasion<'a> {
+    pub fn objects(self) -> &'a [Object] {
+        match self {
+            Occasion::Command { change, .. } => &change.objects,
+            Occasion::Load(description) => &description.objects,
+        }
+    }
+
+    pub fn change(self) -> Option<&'a SchemaChange> {
+        if let Occasion::Command { change, .. } = self { Some(change) } else { None }
+    }
+
+    pub fn consent(self) -> Consent {
+        if let Occasion::Command { consent, .. } = self { consent } else { Consent::None }
+    }
+
+    /// Whether the command has brought this table into the stream.
+    pub fn brings(self, table: u32) -> bool {
+        matches!(self, Occasion::Command { arrived, .. } if arrived.contains(&table))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub occasion: Occasion<'a>,
+    pub position: Position,
+    pub ledger: &'a Ledger,
+    pub selection: &'a Selection,
+    pub rules: &'a DdlRules,
+    pub powers: &'a Powers,
+}
+
+pub struct Planner<'a> {
+    pub known: Known,
+    pub altered: Altered,
+    /// Something has got another name, which the definitions of pending objects may not have.
+    pub has_renamed: bool,
+    terms: Terms<'a>,
+    described: Described<'a>,
+    scope: Scope,
+    /// The stream has had no description yet.
+    is_first: bool,
+    /// The tables that do not stand where the stream does, and those that they are partitions of.
+    loading: BTreeSet<u32>,
+    loading_families: BTreeSet<TableName>,
+    /// The tables that this work creates.
+    created: BTreeSet<u32>,
+    /// Dropped objects that may still be in use until the others have been altered.
+    lingering: Vec<Key>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(terms: Terms<'a>, known: Known) -> Self {
+        // Under a snapshot from before another's change, the catalog shows two versions of a row.
+        let mut objects: Vec<&Object> = terms.occasion.objects().iter().collect();
+        objects.sort_by_key(|object| object.changed);
+        let mut planner = Self {
+            is_first: terms.occasion.change().is_none() && known.all().next().is_none(),
+            known,
+            altered: Altered::default(),
+            has_renamed: false,
+            terms,
+            described: objects.into_iter().map(|object| (object.key, object)).collect(),
+            scope: Scope::default(),
+            loading: BTreeSet::new(),
+            loading_families: BTreeSet::new(),
+            created: BTreeSet::new(),
+            lingering: Vec::new(),
+        };
+        planner.scope =
+            scope::scope(&planner.described, &planner.known, terms.selection, &|table| planner.carries(table));
+        for entry in terms.ledger.tables().filter(|entry| !matches!(entry.stage, Stage::Live | Stage::Aside)) {
+            planner.note_loading(entry.table.id);
+        }
+        for key in std::mem::take(&mut planner.scope.left_out) {
+            let subject = planner.known.subject(planner.described[&key]);
+            planner
+                .altered
+                .notes
+                .push(format!("{subject} is not copied: it needs a table that this stream does not carry."));
+        }
+        planner
+    }
+
+    fn note_loading(&mut self, table: u32) {
+        self.loading.insert(table);
+        self.loading_families
+            .extend(self.terms.ledger.table(table).iter().flat_map(|entry| entry.table.ancestors.clone()));
+    }
+
+    /// A table that a command takes out of the stream still gets that command, so that its name becomes free.
+    fn carries(&self, object: &Object) -> bool {
+        let Some(table) = object.table() else { return false };
+        let selected = |object: &Object| object.table().is_some_and(|table| self.terms.selection.selects(&table.table));
+        match self.terms.ledger.table(table.table.id) {
+            Some(entry) => entry.stage != Stage::Aside,
+            None if table.unlogged && selected(object) => true,
+            None => {
+                let record = self.known.get(object.key).filter(|record| record.state == State::Present);
+                self.terms.occasion.change().is_some() && record.is_some_and(|record| selected(&record.object))
+            }
+        }
+    }
+
+    fn rule(&self, object: &Object) -> Ddl {
+        let tables = [self.known.table_of(object), self.known.object(object.key).and_then(Object::table)];
+        let own = tables.into_iter().flatten().find_map(|table| self.terms.rules.of_table(&table.table));
+        own.unwrap_or(self.terms.rules.default)
+    }
+
+    pub fn treatment(&self, object: &Object) -> Treatment {
+        match (self.rule(object), self.terms.occasion.consent()) {
+            (_, Consent::Skipped) => Treatment::Assume,
+            (Ddl::Apply | Ddl::Keep, _) | (Ddl::Stop, Consent::Forced) => Treatment::Make,
+            (Ddl::Stop, Consent::Resumed) => Treatment::Assume,
+            (Ddl::Stop, Consent::None) if self.terms.occasion.change().is_some() => Treatment::Stop,
+            (Ddl::Stop | Ddl::Ignore, _) => Treatment::Ignore,
+        }
+    }
+
+    /// The carried objects, in the order of their creation.
+    pub fn objects(&self) -> Vec<&'a Object> {
+        self.scope.ordered.iter().map(|key| self.described[key]).collect()
+    }
+
+    pub fn columns(&self, whole: Key) -> Vec<&'a Object> {
+        let id = match self.described[&whole].kind {
+            Kind::Composite => self.described.values().find(|it| it.whole == Some(whole)).map_or(0, |it| it.key.1),
+            _ => whole.1,
+        };
+        let relation = Key::relation(id);
+        self.described
+            .range(Key(relation.0, id, 1)..=Key(relation.0, id, i32::MAX))
+            .map(|(_, column)| *column)
+            .collect()
+    }
+
+    /// The record of an object that the destination has, or is about to have.
+    fn before(&self, key: Key) -> Option<&Record> {
+        self.known.get(key).filter(|record| !matches!(record.state, State::Absent | State::Kept))
+    }
+
+    /// What has become of a known object, if the occasion says so for certain.
+    fn after(&self, object: &Object) -> Option<Object> {
+        let before = &self.before(object.key)?.object;
+        match self.terms.occasion.change().map(|change| change.command.as_str()) {
+            None => Some(object.clone()),
+            Some(_) if !object.changed => None,
+            Some("COMMENT") => Some(Object { comment: object.comment.clone(), ..before.clone() }),
+            Some(command) if object.kind == Kind::Contents && !command.starts_with("REFRESH") => None,
+            Some(_) => Some(Object { comment: before.comment.clone(), ..object.clone() }),
+        }
+    }
+
+    fn writer(&mut self) -> Writer<'_> {
+        Writer { known: &self.known, powers: self.terms.powers, notes: &mut self.altered.notes }
+    }
+
+    fn step(&self, object: &Object, statements: Vec<Statement>) -> Step {
+        Step { key: object.key, treatment: self.treatment(object), only_if: None, statements, optional: false }
+    }
+}

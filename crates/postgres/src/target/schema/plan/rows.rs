@@ -1,0 +1,132 @@
+//! The tables whose rows at the destination are of no use after a change.
+
+use millrace_model::{
+    Fault, Result, TableName,
+    definitions::Ddl,
+    schema::{Detail, Key, Kind, Object},
+};
+use millrace_schedule::Consent;
+
+use super::{Occasion, Planner, State, Treatment, columns::is_reshaped};
+
+/// How a table's columns differ from those on record.
+#[derive(Default)]
+struct Differences {
+    added: bool,
+    added_with_value: bool,
+    dropped: bool,
+    renamed: bool,
+    /// Old rows may not fit any more.
+    reshaped: bool,
+    altered: bool,
+}
+
+impl Planner<'_> {
+    fn differences(&self, table: &Object) -> Differences {
+        let mut found = Differences::default();
+        for column in self.columns(table.key) {
+            match (self.before(column.key), self.after(column)) {
+                (None, _) => {
+                    found.added = true;
+                    found.added_with_value |= column.column().is_some_and(|column| column.missing.is_some());
+                }
+                (Some(before), Some(after)) => {
+                    found.renamed |= before.object.name != after.name;
+                    found.reshaped |= is_reshaped(&before.object, &after);
+                    found.altered |= before.object.detail != after.detail;
+                }
+                (Some(_), None) => {}
+            }
+        }
+        for part in self.known.parts(table.key).filter(|part| part.state == State::Present) {
+            found.dropped |= part.object.kind == Kind::Column && !self.described.contains_key(&part.object.key);
+        }
+        found
+    }
+
+    /// Whether the source has changed the table's rows without logging them.
+    fn has_unlogged_rows(&self, before: &Object, table: &Object, found: &Differences) -> bool {
+        let id = table.key.1;
+        match self.terms.occasion {
+            Occasion::Command { change, arrived, .. } => {
+                let rewritten = change.rewritten.contains(&id) && !change.empty.contains(&id);
+                rewritten || change.joined.contains(&id) || arrived.contains(&id)
+            }
+            // Changes that came unannounced may have put values in the wrong column, too.
+            Occasion::Load(_) => {
+                let rewritten = before.table().map(|it| it.file) != table.table().map(|it| it.file);
+                found.renamed
+                    || found.added_with_value
+                    || found.added && found.dropped
+                    || rewritten && (found.added || found.altered)
+            }
+        }
+    }
+
+    /// The types whose values change their text, or must pass more tests. Rows that are being loaded may not fit them.
+    pub fn reshaped_types(&self) -> Vec<String> {
+        let is_reshaping = |object: &Object| match (self.before(object.key), self.after(object)) {
+            (None, _) => matches!(object.detail, Some(Detail::Column(_) | Detail::Constraint { valid: true, .. })),
+            (Some(before), Some(after)) => match (&before.object.detail, &after.detail) {
+                (Some(Detail::Labels(was)), Some(Detail::Labels(now))) => was.iter().any(|label| !now.contains(label)),
+                (was, now) => was != now || before.object.settings.get("not null") != after.settings.get("not null"),
+            },
+            (Some(_), None) => false,
+        };
+        let changed = self.objects().into_iter().filter(|object| is_reshaping(object));
+        let dropped =
+            self.gone().into_iter().filter_map(|key| self.known.object(key)).filter(|it| it.kind == Kind::Column);
+        let wholes = changed.chain(dropped).filter_map(|object| self.before(object.whole.unwrap_or(object.key)));
+        let types = wholes.filter(|whole| matches!(whole.object.kind, Kind::Type | Kind::Domain | Kind::Composite));
+        types.filter(|_| !self.loading.is_empty()).map(|whole| self.known.name(&whole.object)).collect()
+    }
+
+    /// Decides which tables are loaded again, and returns those to empty first.
+    /// `unfit` are loading, and use a reshaped type.
+    pub fn give_up_rows(&mut self, unfit: &[u32]) -> Result<Vec<TableName>> {
+        let ledger = self.terms.ledger;
+        let mut emptied = Vec::new();
+        for entry in unfit.iter().filter_map(|id| ledger.table(*id)) {
+            self.altered.restart.push(entry.table.id);
+            let own = self.known.object(Key::relation(entry.table.id)).map(|table| self.known.table_name(table));
+            emptied.extend(entry.replace.then(|| own.unwrap_or(entry.table.name.clone())));
+        }
+        for object in self.objects().into_iter().filter(|object| object.kind == Kind::Table) {
+            let (Some(before), Some(entry), Some(table)) =
+                (self.before(object.key), ledger.table(object.key.1), object.table())
+            else {
+                continue;
+            };
+            let (id, name, found) = (object.key.1, self.known.table_name(&before.object), self.differences(object));
+            let (treatment, has_rows) = (self.treatment(object), table.partition_by.is_none());
+            let is_loading = self.loading.contains(&id);
+            let reshaped = found.added || found.dropped || found.reshaped;
+            if has_rows && self.has_unlogged_rows(&before.object, object, &found) {
+                if treatment == Treatment::Ignore && !is_loading {
+                    let note = format!(
+                        "the source has rewritten {name}, and it has not been loaded again. Once its columns match, run `millrace load`."
+                    );
+                    self.altered.notes.push(note);
+                    continue;
+                }
+                let is_allowed = is_loading && entry.replace || self.terms.occasion.consent() == Consent::Forced;
+                if before.holds_more && self.rule(object) == Ddl::Keep && !is_allowed {
+                    return Err(Fault::blocked(
+                        format!(
+                            "{name} must be loaded again, which would lose the rows or columns that ddl = \"keep\" has kept"
+                        ),
+                        format!("Save what you need, and run `millrace load` with --table {}.", name.shell_word()),
+                    ));
+                }
+                self.known.edit(object.key, |record| record.holds_more = false);
+                self.altered.replace.push(id);
+                self.note_loading(id);
+                emptied.extend((treatment == Treatment::Make).then_some(name));
+            } else if is_loading && (reshaped || name != table.table.name) {
+                self.altered.restart.push(id);
+                emptied.extend((has_rows && reshaped && entry.replace && treatment == Treatment::Make).then_some(name));
+            }
+        }
+        Ok(emptied)
+    }
+}

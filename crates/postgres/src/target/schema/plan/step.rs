@@ -1,0 +1,52 @@
+//! What a plan is made of.
+
+use millrace_model::schema::Key;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Statement {
+    pub sql: String,
+    /// Makes it harmless to meet a change that is there already: by hand, by a parent table or by another stream.
+    pub only_if: Option<String>,
+    /// A refusal is only worth a note.
+    pub optional: bool,
+}
+
+impl Statement {
+    pub fn new(sql: impl Into<String>) -> Self {
+        Self { sql: sql.into(), only_if: None, optional: false }
+    }
+
+    pub fn only_if(self, condition: impl Into<Option<String>>) -> Self {
+        Self { only_if: condition.into(), ..self }
+    }
+
+    pub fn unless(self, condition: impl Into<Option<String>>) -> Self {
+        self.only_if(condition.into().map(|condition| format!("NOT ({condition})")))
+    }
+
+    pub fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+}
+
+/// What becomes of a change to one object.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Treatment {
+    Make,
+    /// It stops the stream, unless the destination has it already.
+    Stop,
+    /// It is recorded as made.
+    Assume,
+    Ignore,
+}
+
+/// The statements for one object.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    pub key: Key,
+    pub treatment: Treatment,
+    pub only_if: Option<String>,
+    pub statements: Vec<Statement>,
+    /// No table needs it, so if it is refused it is left out with a note.
+    pub optional: bool,
+}

@@ -1,0 +1,144 @@
+//! The table `millrace.done_objects`: what a stream has been told of each object. It commits with the statements.
+
+use std::collections::BTreeSet;
+
+use millrace_model::{
+    Result,
+    schema::{Key, Kind, SchemaChange},
+};
+
+use super::plan::{Known, Record, State};
+use crate::{
+    Explain,
+    sql::{list, literal},
+    target::{Target, done::unreadable},
+};
+
+const DOING: &str = "keep the record of objects at the destination";
+
+pub(in crate::target) const CREATE_TABLE: &str = "
+    DO $$ BEGIN IF pg_catalog.to_regclass('millrace.done_objects') IS NULL THEN
+        CREATE TABLE millrace.done_objects (
+            stream text, key text, whole text, name text NOT NULL, state text NOT NULL, record text NOT NULL, PRIMARY KEY (stream, key));
+        CREATE INDEX ON millrace.done_objects (stream, whole);
+        CREATE INDEX ON millrace.done_objects (stream, state);
+    END IF; END $$";
+
+/// The condition that `column` is one of `values`.
+pub(super) fn among(column: &str, values: impl IntoIterator<Item = impl ToString>) -> String {
+    let values: BTreeSet<String> = values.into_iter().map(|value| literal(&value.to_string())).collect();
+    format!("{column} = ANY (ARRAY[{}]::text[])", list(values, ", "))
+}
+
+fn state_name(state: State) -> String {
+    format!("{state:?}").to_lowercase()
+}
+
+impl Target {
+    /// Adds the records that meet any of the conditions, and those that their names depend on. In a transaction
+    /// it locks them, since indexes are built by another session.
+    pub(super) async fn fetch(&self, known: &mut Known, conditions: &[String]) -> Result<()> {
+        let stream = literal(self.stream.id.as_str());
+        let lock = if self.is_in_transaction() { "FOR UPDATE" } else { "" };
+        let (mut conditions, mut asked) = (conditions.to_vec(), BTreeSet::new());
+        while !conditions.is_empty() {
+            let select = |condition: &String| {
+                format!(
+                    "SELECT record, state FROM millrace.done_objects WHERE stream = {stream} AND {condition} {lock}"
+                )
+            };
+            let mut wanted = BTreeSet::new();
+            for row in self.text_rows(&list(conditions.iter().map(select), "; ")).await.doing(DOING)? {
+                let mut record: Record = serde_json::from_str(&row[0]).map_err(|_| unreadable())?;
+                if row[1] == state_name(State::Outdated) {
+                    record.state = State::Outdated;
+                }
+                let object = &record.object;
+                let parents =
+                    object.place().into_iter().flat_map(|place| place.parents.iter().copied().map(Key::relation));
+                wanted.extend(
+                    object.whole.into_iter().chain(object.schema.as_ref().map(|schema| schema.key())).chain(parents),
+                );
+                known.fetched(record);
+            }
+            wanted.retain(|key| known.get(*key).is_none() && asked.insert(*key));
+            conditions = if wanted.is_empty() { Vec::new() } else { vec![among("key", wanted)] };
+        }
+        Ok(())
+    }
+
+    /// All that planning this change can ask about.
+    pub(super) async fn fetch_for(&self, change: &SchemaChange) -> Result<Known> {
+        let (objects, dropped) = (change.objects.iter(), change.dropped.iter());
+        let own = objects.clone().map(|object| object.key).chain(dropped.clone().map(|dropped| dropped.key));
+        let wholes = objects.clone().filter_map(|object| object.whole).chain(own.clone());
+        let parents = objects
+            .clone()
+            .filter_map(|object| object.place())
+            .flat_map(|place| place.parents.iter().copied().map(Key::relation));
+        let needs = objects.clone().flat_map(|object| object.needs.iter().copied());
+        let columns = dropped.clone().filter(|dropped| dropped.key.2 > 0).map(|dropped| Key::relation(dropped.key.1));
+        let indexes =
+            dropped.filter(|dropped| dropped.original).filter_map(|dropped| Some(&dropped.index.as_ref()?.name));
+        let mut conditions = vec![
+            among("key", wholes.clone().chain(parents).chain(needs)),
+            among("whole", wholes.chain(columns)),
+            format!("state = 'kept' AND {}", among("name", objects.map(|object| &object.name))),
+            "whole = 'default grants'".into(),
+        ];
+        conditions.extend(indexes.clone().next().map(|_| among("name", indexes)));
+        let mut known = Known::default();
+        self.fetch(&mut known, &conditions).await?;
+        // A default names its column by number.
+        let defaults = known.all().filter(|record| record.object.kind == Kind::Default);
+        let tables: BTreeSet<Key> = defaults
+            .filter_map(|record| record.object.whole)
+            .filter(|whole| change.objects.iter().all(|it| it.key != *whole))
+            .collect();
+        if !tables.is_empty() {
+            self.fetch(&mut known, &[among("whole", tables)]).await?;
+        }
+        Ok(known)
+    }
+
+    pub(super) async fn save(&self, known: &mut Known) -> Result<()> {
+        let stream = literal(self.stream.id.as_str());
+        for unsaved in known.take_unsaved().chunks(1000) {
+            let row = |record: &Record| {
+                let object = &record.object;
+                let whole = match object.kind {
+                    Kind::DefaultGrants => Some("default grants".into()),
+                    _ => object.whole.map(|whole| whole.to_string()),
+                };
+                format!(
+                    "({stream}, '{}', {}, {}, '{}', {})",
+                    object.key,
+                    whole.map_or("NULL".into(), |whole| literal(&whole)),
+                    literal(&object.name),
+                    state_name(record.state),
+                    literal(&serde_json::json!(record).to_string())
+                )
+            };
+            let rows = list(unsaved.iter().filter_map(|(_, record)| record.map(row)), ", ");
+            let gone = among("key", unsaved.iter().filter(|(_, record)| record.is_none()).map(|(key, _)| key));
+            let mut sql = format!("DELETE FROM millrace.done_objects WHERE stream = {stream} AND {gone}");
+            if !rows.is_empty() {
+                sql += &format!(
+                    "; INSERT INTO millrace.done_objects VALUES {rows} ON CONFLICT (stream, key) DO UPDATE
+                     SET whole = excluded.whole, name = excluded.name, state = excluded.state, record = excluded.record"
+                );
+            }
+            self.text_rows(&sql).await.doing(DOING)?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether any object was pending.
+    pub(super) async fn outdate_pending(&self) -> Result<bool> {
+        let sql = format!(
+            "UPDATE millrace.done_objects SET state = 'outdated' WHERE stream = {} AND state = 'pending' RETURNING 1",
+            literal(self.stream.id.as_str())
+        );
+        Ok(!self.text_rows(&sql).await.doing(DOING)?.is_empty())
+    }
+}

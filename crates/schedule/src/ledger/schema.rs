@@ -1,0 +1,135 @@
+//! What schema changes mean for a stream's tables, and when it needs the whole schema described.
+//!
+//! A description is of one position. It is of use only if the stream has come that far and has met no
+//! schema change since; otherwise another is asked for.
+
+use std::collections::BTreeSet;
+
+use millrace_model::{
+    Position, Selection, printable,
+    schema::{Description, Key, SchemaChange, SequenceValues},
+};
+
+use super::Ledger;
+use crate::{Altered, Stage, TableEntry};
+
+/// How a command has changed which tables a stream has.
+#[derive(Debug, Default)]
+pub struct Membership {
+    pub arrived: Vec<u32>,
+    pub notes: Vec<String>,
+}
+
+impl Ledger {
+    /// False while the destination's schema is not known to stand where the stream does.
+    pub fn follows_schema(&self) -> bool {
+        self.progress.described
+    }
+
+    pub fn needs_description(&self) -> bool {
+        self.progress.stale
+    }
+
+    /// Asks for a description from `position` or later.
+    pub fn describe_again(&mut self, position: Position) {
+        let progress = &mut self.progress;
+        progress.schema_at = progress.schema_at.max(position);
+        if progress.routed && !std::mem::replace(&mut progress.stale, true) {
+            (progress.request, progress.unfinished) = (progress.request + 1, true);
+        }
+    }
+
+    /// For a stream that was loaded without a record of its objects.
+    pub fn describe_if_never(&mut self) {
+        if !self.progress.described && self.progress.lost.is_none() {
+            self.describe_again(self.progress.done.at);
+        }
+    }
+
+    /// Takes in the tables that a command has brought, renamed or taken away.
+    pub fn follow_tables(&mut self, change: &SchemaChange, position: Position, selection: &Selection) -> Membership {
+        let mut membership = Membership::default();
+        if !self.progress.routed {
+            return membership;
+        }
+        self.progress.schema_at = position;
+        let (mut wanted, mut left) = (Vec::new(), Vec::new());
+        for (id, table) in change.tables(selection) {
+            match (self.tables.get(&id), table) {
+                (Some(entry), Some(table)) if entry.table != table.table => self.edit(id).table = table.table.clone(),
+                (None, Some(table)) => {
+                    let is_new = change.joined.contains(&id) && change.empty.contains(&id)
+                        || table.partition_by.is_some() && change.command.starts_with("CREATE");
+                    self.tables.insert(id, TableEntry::new(table.table.clone(), Stage::Live));
+                    self.unsaved.insert(id);
+                    wanted.extend((!is_new || !self.progress.described).then_some(id));
+                    membership.arrived.push(id);
+                }
+                (Some(entry), None) => {
+                    if change.dropped.iter().all(|dropped| dropped.key != Key::relation(id)) {
+                        let name = &entry.table.name;
+                        let note = format!(
+                            "{name} has been renamed, moved or made unlogged, and is no longer replicated. Its rows stay at the destination."
+                        );
+                        membership.notes.push(printable(&note));
+                    }
+                    left.push(id);
+                }
+                _ => {}
+            }
+        }
+        if !left.is_empty() {
+            self.keep_tables(|table| !left.contains(&table.id));
+        }
+        // What refers to a table that was there before is in no signal about it.
+        if change.undescribed.is_some() || !wanted.is_empty() {
+            self.describe_again(position);
+        }
+        self.want(wanted);
+        if !self.progress.described {
+            let live =
+                change.rewritten.iter().filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live));
+            self.altered(&Altered { replace: live.copied().collect(), ..Altered::default() }, position);
+        }
+        membership
+    }
+
+    /// Takes in what the sink made of a change or a description at `position`.
+    pub fn altered(&mut self, altered: &Altered, position: Position) {
+        let own = |ledger: &Self, ids: &[u32]| {
+            ids.iter().copied().filter(|id| ledger.table(*id).is_some()).collect::<Vec<_>>()
+        };
+        self.allow_replacing(&altered.replace);
+        self.want(own(self, &[&altered.replace[..], &altered.restart].concat()));
+        own(self, &altered.aside).into_iter().for_each(|id| self.edit(id).stage = Stage::Aside);
+        if altered.needs_description {
+            self.describe_again(position);
+        }
+    }
+
+    pub fn allow_replacing(&mut self, tables: &[u32]) {
+        self.ids(|entry| tables.contains(&entry.table.id)).into_iter().for_each(|id| self.edit(id).replace = true);
+    }
+
+    /// Whether this description, as of `snapshot`, can stand for the schema where the stream is.
+    pub fn can_use(&self, description: &Description, snapshot: Position) -> bool {
+        let described: BTreeSet<Key> = description.objects.iter().map(|object| object.key).collect();
+        let has = |entry: &TableEntry| described.contains(&Key::relation(entry.table.id));
+        description.exact
+            && snapshot >= self.progress.schema_at.max(self.progress.intact_from)
+            && self.tables().filter(|entry| entry.stage.awaits_rows()).all(has)
+    }
+
+    /// Returns the sequence values that have waited for their sequences.
+    pub fn described(&mut self) -> SequenceValues {
+        (self.progress.described, self.progress.stale) = (true, false);
+        std::mem::take(&mut self.progress.sequence_values)
+    }
+
+    /// Keeps them for after the description, if one is due.
+    pub fn hold_sequence_values(&mut self, values: &SequenceValues) {
+        if self.progress.stale {
+            self.progress.sequence_values.extend(values);
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Signals that take effect among a transaction's changes: schema changes, sequence values and operators' SQL.
+
+use millrace_model::{Passthrough, Result, Signal, api::PassthroughOutcome, schema::SchemaChange};
+use millrace_schedule::Consent;
+use millrace_wire::Header;
+
+use super::Delivery;
+
+impl Delivery<'_> {
+    fn consent(&self, sequence: u64) -> Consent {
+        let orders = &self.stream.orders;
+        match Some(sequence) {
+            _ if orders.skip.contains(&sequence) => Consent::Skipped,
+            own if own == orders.force => Consent::Forced,
+            own if own == orders.resumed => Consent::Resumed,
+            _ => Consent::None,
+        }
+    }
+
+    /// Gives back those that count only once the transaction has been passed.
+    pub(super) async fn take_signal(&mut self, signal: Signal, header: Header) -> Result<Option<Signal>> {
+        match signal {
+            Signal::Schema(change) => self.take_schema_change(&change, header).await?,
+            Signal::Passthrough(passthrough) => self.take_passthrough(&passthrough, header).await?,
+            Signal::Sequences(values) => {
+                self.ledger.hold_sequence_values(&values);
+                self.reporter.add_notes(self.sink.set_sequences(&values).await?);
+            }
+            later => return Ok(Some(later)),
+        }
+        Ok(None)
+    }
+
+    async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<()> {
+        self.has_altered = true;
+        let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
+        if self.ledger.follows_schema() {
+            let consent = self.consent(header.sequence);
+            let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await?;
+            self.ledger.altered(&altered, header.position);
+            self.reporter.add_notes(altered.notes);
+        }
+        self.reporter.add_notes(membership.notes);
+        Ok(())
+    }
+
+    async fn take_passthrough(&mut self, Passthrough { number, sql, .. }: &Passthrough, header: Header) -> Result<()> {
+        // Capture signals it again if it dies before it has noted that it did.
+        if !self.ledger.pass_through(*number) {
+            return Ok(());
+        }
+        self.has_altered = true;
+        let skipped = self.consent(header.sequence) == Consent::Skipped;
+        if !skipped {
+            self.sink.run(sql).await?;
+        }
+        let outcome = PassthroughOutcome { sequence: header.sequence, position: header.position.to_string(), skipped };
+        self.store.record_passthrough(&self.stream.id, *number, &outcome).await
+    }
+}
