@@ -132,26 +132,6 @@ fn a_conflict_late_in_a_large_transaction_leaves_nothing_of_it() {
 }
 
 #[test]
-fn a_schema_change_stops_the_stream_until_it_is_made_at_the_target() {
-    let pair = Pair::live(&format!("{ITEMS} ALTER TABLE item ADD price numeric(4, 1)"));
-    for (change, write, named) in [
-        ("ALTER TABLE item ADD colour text", "UPDATE item SET colour = 'red'", "lacks the column colour"),
-        (
-            "ALTER TABLE item ALTER price TYPE numeric(8, 3)",
-            "UPDATE item SET price = 1.234",
-            "price of public.item is numeric(4,1)",
-        ),
-        ("ALTER TABLE item RENAME TO thing", "DELETE FROM thing WHERE id = 1", "public.thing does not exist"),
-    ] {
-        pair.source.sql(&format!("{change}; {write}"));
-        pair.millrace.try_wait(&[]).expect(1, &[named, "make the same change at the destination"]);
-        pair.target.sql(change);
-        pair.millrace.ok(&["resume", STREAM]);
-        pair.converges();
-    }
-}
-
-#[test]
 fn a_row_that_the_target_rejects_is_named_with_its_transaction() {
     let pair = Pair::live(ITEMS);
     pair.target.sql("ALTER TABLE item ADD CONSTRAINT short CHECK (length(label) < 10)");

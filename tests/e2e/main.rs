@@ -15,6 +15,9 @@ mod privileges;
 mod queues;
 mod random;
 mod removal;
+mod schema;
+mod schema_random;
+mod schema_rules;
 mod source;
 mod tls;
 

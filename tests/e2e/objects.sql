@@ -44,3 +44,72 @@ CREATE INDEX ON shop.sale (sku);
 CREATE TABLE shop.refund (number int, year int, sold shop.sale, PRIMARY KEY (number), FOREIGN KEY (number, year) REFERENCES shop.sale DEFERRABLE);
 INSERT INTO shop.sale (year, sku) VALUES (2025, 'a-1'), (2026, 'A-1');
 INSERT INTO shop.refund SELECT number, year, sale FROM shop.sale;
+
+CREATE TABLE shop.animal (id int PRIMARY KEY, legs int NOT NULL DEFAULT 4 CHECK (legs >= 0));
+CREATE TABLE shop.dog (breed text) INHERITS (shop.animal);
+ALTER TABLE shop.animal ADD colour text;
+INSERT INTO shop.dog VALUES (1, 4, 'pug', 'fawn');
+CREATE TYPE shop.point AS (x int, y int);
+CREATE TABLE shop.spot OF shop.point (PRIMARY KEY (x));
+CREATE TABLE shop.tuned (id int NOT NULL, body text, seen int) WITH (toast.autovacuum_enabled = false);
+CREATE UNIQUE INDEX tuned_id ON shop.tuned (id) WITH (fillfactor = 70);
+ALTER TABLE shop.tuned REPLICA IDENTITY USING INDEX tuned_id, CLUSTER ON tuned_id, ALTER body SET STORAGE EXTERNAL,
+    ALTER body SET COMPRESSION pglz, ALTER seen SET STATISTICS 50, ALTER seen SET (n_distinct = 5);
+CREATE STATISTICS shop.tuned_pairs ON id, seen FROM shop.tuned;
+CREATE TEXT SEARCH DICTIONARY shop.plain (TEMPLATE = simple, STOPWORDS = english);
+CREATE TEXT SEARCH CONFIGURATION shop.words (COPY = simple);
+ALTER TEXT SEARCH CONFIGURATION shop.words ALTER MAPPING FOR asciiword WITH shop.plain;
+
+CREATE VIEW shop.stocked WITH (security_barrier) AS SELECT sku, name FROM shop.product WHERE stock > 0 WITH CHECK OPTION;
+CREATE VIEW shop.grouped AS SELECT p.sku, p.name, count(*) FROM shop.product p GROUP BY p.sku;
+ALTER VIEW shop.stocked ALTER name SET DEFAULT 'unnamed';
+CREATE MATERIALIZED VIEW shop.yearly AS SELECT year, count(*) AS sales FROM shop.sale GROUP BY year;
+CREATE UNIQUE INDEX ON shop.yearly (year);
+CREATE VIEW shop.busy_years AS SELECT year FROM shop.yearly WHERE sales > 0;
+CREATE MATERIALIZED VIEW shop.all_time AS SELECT count(*) AS years FROM shop.busy_years;
+CREATE MATERIALIZED VIEW shop.never_filled AS SELECT 1 AS one WITH NO DATA;
+CREATE FUNCTION shop.best(out sku text) LANGUAGE sql BEGIN ATOMIC SELECT name FROM shop.stocked LIMIT 1; END;
+CREATE FUNCTION shop.products() RETURNS SETOF shop.product LANGUAGE sql SECURITY DEFINER SET search_path = shop AS 'TABLE product';
+CREATE PROCEDURE shop.restock(INOUT amount int DEFAULT 5) LANGUAGE plpgsql AS $$ BEGIN UPDATE shop.product SET stock = amount; END $$;
+
+CREATE TABLE shop.audit (id serial PRIMARY KEY, what text);
+CREATE FUNCTION shop.note_it() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO shop.audit (what) VALUES (TG_OP); RETURN NEW; END';
+CREATE TRIGGER noted AFTER INSERT OR UPDATE OF name ON shop.product FOR EACH ROW EXECUTE FUNCTION shop.note_it('x');
+CREATE TRIGGER noted AFTER INSERT ON shop.sale FOR EACH ROW EXECUTE FUNCTION shop.note_it();
+CREATE CONSTRAINT TRIGGER late AFTER UPDATE ON shop.tuned DEFERRABLE FOR EACH ROW EXECUTE FUNCTION shop.note_it();
+CREATE TRIGGER resting AFTER DELETE ON shop.tuned EXECUTE FUNCTION shop.note_it();
+ALTER TABLE shop.tuned DISABLE TRIGGER resting;
+CREATE TRIGGER instead INSTEAD OF INSERT ON shop.grouped FOR EACH ROW EXECUTE FUNCTION shop.note_it();
+CREATE RULE echoed AS ON INSERT TO shop.spot DO ALSO INSERT INTO shop.audit (what) VALUES ('spot');
+
+ALTER TABLE shop.refund ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+CREATE POLICY recent ON shop.refund FOR UPDATE TO pg_monitor, pg_signal_backend USING (year > 2000) WITH CHECK (EXISTS (SELECT FROM shop.product));
+CREATE POLICY "Anyone's" ON shop.refund AS RESTRICTIVE USING (true);
+
+ALTER TABLE shop.audit OWNER TO pg_monitor;
+ALTER FUNCTION shop.fold OWNER TO pg_signal_backend;
+ALTER TYPE shop.size OWNER TO pg_monitor;
+ALTER SCHEMA empty OWNER TO pg_monitor;
+GRANT USAGE ON SCHEMA shop, public TO pg_monitor;
+GRANT SELECT, UPDATE (name) ON shop.product, shop.stocked TO pg_monitor WITH GRANT OPTION;
+GRANT USAGE ON SEQUENCE shop.order_number, shop.product_id_seq TO PUBLIC;
+REVOKE EXECUTE ON PROCEDURE shop.restock FROM PUBLIC;
+REVOKE USAGE ON TYPE shop.unused FROM PUBLIC;
+REVOKE TRUNCATE ON shop.audit FROM pg_monitor;
+ALTER DEFAULT PRIVILEGES IN SCHEMA shop GRANT SELECT ON TABLES TO pg_read_all_stats;
+ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
+
+COMMENT ON SCHEMA shop IS 'It''s a \ shop; --';
+COMMENT ON TABLE shop.product IS 'things';
+COMMENT ON COLUMN shop.product.name IS 'as printed';
+COMMENT ON COLUMN shop.box.label IS 'stuck on';
+COMMENT ON COLUMN shop.stocked.sku IS 'seen through';
+COMMENT ON CONSTRAINT product_pkey ON shop.product IS 'the key';
+COMMENT ON CONSTRAINT long_enough ON DOMAIN shop.note IS 'not two';
+COMMENT ON INDEX shop.tuned_id IS 'the identity';
+COMMENT ON MATERIALIZED VIEW shop.yearly IS 'by year';
+COMMENT ON PROCEDURE shop.restock IS 'fills';
+COMMENT ON TRIGGER noted ON shop.product IS 'audits';
+COMMENT ON POLICY recent ON shop.refund IS 'this century';
+COMMENT ON DOMAIN shop.stock IS 'a count';
+COMMENT ON SEQUENCE shop.order_number IS 'fives';

@@ -12,7 +12,7 @@ const IDENTITIES: &str = "SELECT string_agg(relreplident::text, '' ORDER BY reln
 pub fn traces(database: &Database) -> String {
     database.sql(
         "SELECT slot_name::text FROM pg_replication_slots WHERE database = current_database()
-         UNION ALL SELECT pubname FROM pg_publication UNION ALL SELECT nspname FROM pg_namespace WHERE nspname = 'millrace'",
+         UNION ALL SELECT evtname FROM pg_event_trigger UNION ALL SELECT pubname FROM pg_publication UNION ALL SELECT nspname FROM pg_namespace WHERE nspname = 'millrace'",
     )
 }
 

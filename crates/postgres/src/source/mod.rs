@@ -143,7 +143,8 @@ impl Source {
     pub async fn signal_routes(&mut self, routes: Vec<Route>, fingerprint: &str) -> Result<bool> {
         const DOING: &str = "write to the signal table";
         let block = format!(
-            "BEGIN PERFORM set_config('millrace.routed', 'false', false);
+            "#variable_conflict use_column
+             BEGIN PERFORM set_config('millrace.routed', 'false', false);
              IF pg_try_advisory_xact_lock({ROUTES_LOCK}) THEN IF ({}) = {} THEN
                  {}; PERFORM set_config('millrace.routed', 'true', false);
              END IF; END IF; END",

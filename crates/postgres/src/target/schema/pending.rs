@@ -9,7 +9,7 @@ use millrace_schedule::Ledger;
 
 use super::{
     plan::{Known, State, create_step, pending_in_order},
-    records::among,
+    records::{DEFAULT_GRANTS, among},
     run::{Run, statement_fault},
 };
 use crate::{
@@ -86,7 +86,7 @@ impl Target {
         for key in keys {
             self.begin_schema_work().await?;
             let mut known = Known::default();
-            self.fetch(&mut known, &[format!("{PENDING} AND {}", among("key", [key]))]).await?;
+            self.fetch(&mut known, &[format!("{PENDING} AND {}", among("key", [key])), DEFAULT_GRANTS.into()]).await?;
             if let Some(object) = known.object(key) {
                 let mut step = create_step(&known, &powers, object, &[], &mut run.notes);
                 step.optional = object.kind > Kind::ForeignKey || object.kind == Kind::Function;

@@ -24,6 +24,9 @@ pub(in crate::target) const CREATE_TABLE: &str = "
         CREATE INDEX ON millrace.done_objects (stream, state);
     END IF; END $$";
 
+/// They are part of nothing, but every new object has to be held against them.
+pub(super) const DEFAULT_GRANTS: &str = "whole = 'default grants'";
+
 /// The condition that `column` is one of `values`.
 pub(super) fn among(column: &str, values: impl IntoIterator<Item = impl ToString>) -> String {
     let values: BTreeSet<String> = values.into_iter().map(|value| literal(&value.to_string())).collect();
@@ -84,7 +87,7 @@ impl Target {
             among("key", wholes.clone().chain(parents).chain(needs)),
             among("whole", wholes.chain(columns)),
             format!("state = 'kept' AND {}", among("name", objects.map(|object| &object.name))),
-            "whole = 'default grants'".into(),
+            DEFAULT_GRANTS.into(),
         ];
         conditions.extend(indexes.clone().next().map(|_| among("name", indexes)));
         let mut known = Known::default();

@@ -202,8 +202,9 @@ impl Planner<'_> {
         let wanted: BTreeSet<String> =
             new.chain(moves.iter().map(|(_, after)| after)).map(|object| self.address(object)).collect();
         let kept = self.known.all().filter(|record| record.state == State::Kept).map(|record| &record.object);
+        let leaving = moves.iter().filter(|(before, after)| self.known.address(before) != self.address(after));
         let mut in_the_way: BTreeMap<Key, Object> = BTreeMap::new();
-        for object in kept.chain(moves.iter().map(|(before, _)| before)).filter(|object| in_turn(object)) {
+        for object in kept.chain(leaving.map(|(before, _)| before)).filter(|object| in_turn(object)) {
             in_the_way.extend(wanted.contains(&self.known.address(object)).then(|| (object.key, object.clone())));
         }
 
