@@ -30,13 +30,24 @@ fn statement(rng: &mut fastrand::Rng) -> String {
         20..25 => format!("UPDATE {table} SET c{n} = '{}' WHERE id::int % 7 = {m} AND id::int < 200", m + 1),
         25..28 => format!("DELETE FROM {table} WHERE id::int = {id}"),
         28..31 => format!("{alter} ADD c{n} {kind} {}", rng.choice(["", "NOT NULL DEFAULT '2'"]).unwrap()),
-        31 => format!("{alter} ADD c{n} {}", rng.choice(["serial", "int DEFAULT random() * 9", "int GENERATED ALWAYS AS (1) STORED"]).unwrap()),
+        31 => format!(
+            "{alter} ADD c{n} {}",
+            rng.choice(["serial", "int DEFAULT random() * 9", "int GENERATED ALWAYS AS (1) STORED"]).unwrap()
+        ),
         32..34 => format!("{alter} DROP c{n} CASCADE"),
         34..37 => format!("{alter} RENAME c{n} TO c{m}"),
-        37..40 => format!("{alter} ALTER c{n} TYPE {kind} {}", if rng.bool() { format!("USING c{n}::text::{kind}") } else { String::new() }),
+        37..40 => format!(
+            "{alter} ALTER c{n} TYPE {kind} {}",
+            if rng.bool() { format!("USING c{n}::text::{kind}") } else { String::new() }
+        ),
         40 => format!("{alter} ALTER id TYPE {}", rng.choice(["int", "bigint"]).unwrap()),
-        41..43 => format!("{alter} ALTER c{n} {}", rng.choice(["SET NOT NULL", "DROP NOT NULL", "SET DEFAULT '3'", "DROP DEFAULT"]).unwrap()),
-        43..47 => format!("CREATE TABLE {schema}.t{other} (id int {}, c{n} {kind})", rng.choice(["", "PRIMARY KEY"]).unwrap()),
+        41..43 => format!(
+            "{alter} ALTER c{n} {}",
+            rng.choice(["SET NOT NULL", "DROP NOT NULL", "SET DEFAULT '3'", "DROP DEFAULT"]).unwrap()
+        ),
+        43..47 => {
+            format!("CREATE TABLE {schema}.t{other} (id int {}, c{n} {kind})", rng.choice(["", "PRIMARY KEY"]).unwrap())
+        }
         47 => format!("CREATE TABLE {schema}.t{other} AS TABLE {table}"),
         48 => format!("DROP TABLE t{other} CASCADE"),
         49..51 => format!("ALTER TABLE t{n} RENAME TO t{other}"),
@@ -44,12 +55,21 @@ fn statement(rng: &mut fastrand::Rng) -> String {
         52 => format!("TRUNCATE {table} CASCADE"),
         53..55 => format!("CREATE {} INDEX i{other} ON {table} (c{n})", rng.choice(["", "UNIQUE"]).unwrap()),
         55 => format!("DROP INDEX i{other} CASCADE"),
-        56..58 => format!("{alter} ADD CONSTRAINT k{n} {}", rng.choice(["PRIMARY KEY (id)", "CHECK (id <> 7)", "CHECK (id <> 41) NOT VALID"]).unwrap()),
+        56..58 => format!(
+            "{alter} ADD CONSTRAINT k{n} {}",
+            rng.choice(["PRIMARY KEY (id)", "CHECK (id <> 7)", "CHECK (id <> 41) NOT VALID"]).unwrap()
+        ),
         58..60 => format!("{alter} ADD CONSTRAINT k{n} FOREIGN KEY (id) REFERENCES t{other} ON DELETE CASCADE"),
-        60..62 => format!("{alter} DROP CONSTRAINT {} CASCADE", if rng.bool() { format!("k{n}") } else { format!("{table}_pkey") }),
+        60..62 => format!(
+            "{alter} DROP CONSTRAINT {} CASCADE",
+            if rng.bool() { format!("k{n}") } else { format!("{table}_pkey") }
+        ),
         62 => format!("ALTER TYPE mood ADD VALUE '{id}'"),
         63 => format!("ALTER TYPE mood RENAME VALUE '{other}' TO '{id}'"),
-        64 => format!("CREATE {} VIEW {schema}.v{n} AS SELECT id FROM {table}", rng.choice(["OR REPLACE", "MATERIALIZED"]).unwrap()),
+        64 => format!(
+            "CREATE {} VIEW {schema}.v{n} AS SELECT id FROM {table}",
+            rng.choice(["OR REPLACE", "MATERIALIZED"]).unwrap()
+        ),
         65 => format!("DROP VIEW v{n}"),
         66..68 => format!("CREATE TABLE {schema}.t{other} PARTITION OF tree FOR VALUES FROM ({id}) TO ({id} + 5)"),
         68 => format!("ALTER TABLE tree DETACH PARTITION t{other}"),

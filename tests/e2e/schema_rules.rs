@@ -18,18 +18,29 @@ fn live(setup: &str, rule: &str) -> Pair {
 
 #[test]
 fn keep_drops_and_empties_nothing() {
-    let pair = live(&format!("{ITEMS} ALTER TABLE item ALTER label SET NOT NULL, ADD UNIQUE (label); CREATE TABLE log (id serial PRIMARY KEY); CREATE VIEW one AS SELECT 1"), "keep");
+    let pair = live(
+        &format!(
+            "{ITEMS} ALTER TABLE item ALTER label SET NOT NULL, ADD UNIQUE (label); CREATE TABLE log (id serial PRIMARY KEY); CREATE VIEW one AS SELECT 1"
+        ),
+        "keep",
+    );
     pair.source.sql(
         "INSERT INTO log DEFAULT VALUES; TRUNCATE log; INSERT INTO log DEFAULT VALUES; DROP TABLE log; DROP VIEW one;
          ALTER TABLE item DROP label, ADD size int; INSERT INTO item VALUES (6, 6)",
     );
     pair.millrace.wait();
-    assert_eq!(pair.target.sql("TABLE log; TABLE one; SELECT * FROM item WHERE id > 4 ORDER BY id"), "1\n2\n1\n5|item 5|\n6||6");
+    assert_eq!(
+        pair.target.sql("TABLE log; TABLE one; SELECT * FROM item WHERE id > 4 ORDER BY id"),
+        "1\n2\n1\n5|item 5|\n6||6"
+    );
 
     pair.source.sql("CREATE TABLE log (id serial PRIMARY KEY, n int); INSERT INTO log (n) VALUES (9); ALTER TABLE item ADD label int DEFAULT 7");
     pair.millrace.wait();
     let kept = pair.target.sql("SELECT tablename FROM pg_tables WHERE tablename LIKE 'log_kept%'");
-    assert_eq!(pair.target.sql(&format!("TABLE log; TABLE {kept}; SELECT label_kept_2, label FROM item WHERE id = 5")), "1|9\n1\n2\nitem 5|7");
+    assert_eq!(
+        pair.target.sql(&format!("TABLE log; TABLE {kept}; SELECT label_kept_2, label FROM item WHERE id = 5")),
+        "1|9\n1\n2\nitem 5|7"
+    );
 
     pair.source.sql("ALTER TABLE item ALTER size TYPE bigint");
     pair.millrace.try_wait(&[]).expect(1, &["would lose", "--table public.item"]);
@@ -48,7 +59,10 @@ fn ignore_leaves_the_schema_as_it_is_and_rows_go_on() {
          DELETE FROM thing WHERE id BETWEEN 2 AND 2999; CREATE TABLE later (id serial PRIMARY KEY); INSERT INTO later DEFAULT VALUES",
     );
     pair.millrace.wait();
-    assert_eq!((pair.target.schema_dump(), pair.target.sql("TABLE item ORDER BY id")), (before, "1|changed\n3000|new".into()));
+    assert_eq!(
+        (pair.target.schema_dump(), pair.target.sql("TABLE item ORDER BY id")),
+        (before, "1|changed\n3000|new".into())
+    );
     assert_says(&pair.millrace.ok(&["status"]), &["was not made", "colour", "later"]);
     pair.millrace.ok(&["load", STREAM, "--table", "later"]);
     pair.source.sql("DROP TABLE thing");
@@ -61,7 +75,9 @@ fn stop_waits_for_a_person_at_each_change() {
     let pair = live(ITEMS, "stop");
     let change = "ALTER TABLE item ADD colour text DEFAULT 'grey'";
     pair.source.sql(&format!("DELETE FROM item WHERE id = 5; BEGIN; DELETE FROM item WHERE id = 4; {change}; UPDATE item SET colour = 'red'; COMMIT"));
-    pair.millrace.try_wait(&[]).expect(1, &["transaction 2", "ADD COLUMN \"colour\" text", "by hand", "millrace resume"]);
+    pair.millrace
+        .try_wait(&[])
+        .expect(1, &["transaction 2", "ADD COLUMN \"colour\" text", "by hand", "millrace resume"]);
     assert_eq!(pair.target.sql("SELECT count(*) FROM item"), "4");
     pair.millrace.ok(&["resume", STREAM]);
     pair.millrace.try_wait(&[]).expect(1, &["lacks the column colour"]);
@@ -70,7 +86,9 @@ fn stop_waits_for_a_person_at_each_change() {
     assert_same(&pair);
 
     // One that was made there beforehand stops nothing.
-    [&pair.target, &pair.source].map(|database| database.sql("CREATE INDEX by_colour ON item (colour)"));
+    for database in [&pair.target, &pair.source] {
+        database.sql("CREATE INDEX by_colour ON item (colour)");
+    }
     pair.source.sql("CREATE TABLE later (id int PRIMARY KEY); INSERT INTO later VALUES (1)");
     pair.millrace.try_wait(&[]).expect(1, &["CREATE TABLE \"public\".\"later\""]);
     pair.millrace.ok(&["resume", STREAM, "--force"]);
@@ -99,8 +117,18 @@ fn a_change_that_the_target_refuses_stops_its_stream_at_that_transaction() {
     pair.millrace.wait();
     for (own, change, said, fix) in [
         ("CREATE VIEW own AS TABLE item", "ALTER TABLE item DROP label", "DROP COLUMN \"label\"", "DROP VIEW own"),
-        ("INSERT INTO item VALUES (-1)", "ALTER TABLE item ADD CHECK (id > 0)", "CHECK ((id > 0))", "DELETE FROM item WHERE id < 0"),
-        ("CREATE TABLE new AS SELECT 1 AS n", "CREATE TABLE new (n int)", "already has one with rows", "DROP TABLE new"),
+        (
+            "INSERT INTO item VALUES (-1)",
+            "ALTER TABLE item ADD CHECK (id > 0)",
+            "CHECK ((id > 0))",
+            "DELETE FROM item WHERE id < 0",
+        ),
+        (
+            "CREATE TABLE new AS SELECT 1 AS n",
+            "CREATE TABLE new (n int)",
+            "already has one with rows",
+            "DROP TABLE new",
+        ),
     ] {
         pair.target.sql(own);
         let delivered = pair.target.sql("SELECT max(id) FROM item");
@@ -153,7 +181,14 @@ fn a_migration_that_the_triggers_did_not_see_is_made_up_for() {
     pair.millrace.ok(&["pause", STREAM]);
     pair.source.sql("ALTER EVENT TRIGGER _millrace_ddl_command_end DISABLE");
     let (first_part, _) = MIGRATION.split_once("DROP INDEX shop.tuned_id").unwrap();
-    pair.source.sql(&first_part.lines().filter(|line| !line.starts_with("UPDATE")).collect::<Vec<_>>().join("\n").replace("ALTER TABLE shop.product VALIDATE CONSTRAINT newer;", ""));
+    pair.source.sql(
+        &first_part
+            .lines()
+            .filter(|line| !line.starts_with("UPDATE"))
+            .collect::<Vec<_>>()
+            .join("\n")
+            .replace("ALTER TABLE shop.product VALIDATE CONSTRAINT newer;", ""),
+    );
     pair.millrace.ok(&["load", STREAM]);
     pair.millrace.ok(&["resume", STREAM]);
     assert_same(&pair);
@@ -165,7 +200,12 @@ fn passthrough_runs_once_at_its_place_and_is_recorded() {
     let mut pair = Pair::live(ITEMS);
     pair.add_destinations(&[("other", &other.url(), "stop")]);
     pair.millrace.wait();
-    pair.millrace.ok(&["passthrough", "mirror", "--sql", "CREATE TABLE tally (n bigint); SET TimeZone = 'Asia/Tokyo'; SET search_path = nowhere -- done"]);
+    pair.millrace.ok(&[
+        "passthrough",
+        "mirror",
+        "--sql",
+        "CREATE TABLE tally (n bigint); SET TimeZone = 'Asia/Tokyo'; SET search_path = nowhere -- done",
+    ]);
     pair.millrace.ok(&["pause", STREAM]);
     pair.source.sql("DELETE FROM item WHERE id = 1");
     let count = "INSERT INTO tally SELECT count(*) FROM item";
@@ -178,11 +218,17 @@ fn passthrough_runs_once_at_its_place_and_is_recorded() {
     assert_eq!((pair.target.sql("TABLE tally"), other.sql("TABLE tally")), ("4".into(), String::new()));
 
     pair.millrace.run(&["passthrough", STREAM, "--sql", " "]).expect(2, &["SQL statements"]);
-    pair.millrace.run(&["passthrough", STREAM, "--sql", &format!("{count}; COMMIT")]).expect(1, &["cannot begin or end", "skip"]);
+    pair.millrace
+        .run(&["passthrough", STREAM, "--sql", &format!("{count}; COMMIT")])
+        .expect(1, &["cannot begin or end", "skip"]);
     pair.millrace.ok(&["skip", STREAM, "--sequence", &pair.millrace.stream(STREAM)["blocked_sequence"].to_string()]);
     pair.millrace.wait();
     assert_eq!(pair.target.sql("TABLE tally"), "4");
     let listed: Value = serde_json::from_str(&pair.millrace.ok(&["passthroughs", STREAM, "--json"])).unwrap();
-    let outcomes = listed["passthroughs"].as_array().unwrap().iter().map(|it| (it["outcome"]["sequence"].as_u64(), it["outcome"]["skipped"] == true));
+    let outcomes = listed["passthroughs"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| (it["outcome"]["sequence"].as_u64(), it["outcome"]["skipped"] == true));
     assert_eq!(outcomes.collect::<Vec<_>>(), [(Some(1), false), (Some(3), false), (Some(5), true)]);
 }

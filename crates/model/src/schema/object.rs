@@ -130,6 +130,8 @@ pub enum Detail {
     Constraint {
         valid: bool,
         timing: String,
+        /// `PRIMARY KEY` or `UNIQUE`, which can be made of an index that is there.
+        key: Option<String>,
     },
     Index {
         unique: bool,

@@ -44,15 +44,17 @@ impl Connector {
 }
 
 impl Snapshot {
-    /// What `selection` selects and the tables `carried`. `now` is a session outside of the snapshot.
-    pub async fn describe(&mut self, selection: &Selection, carried: &[u32], now: &mut Source) -> Result<Description> {
+    /// What `selection` selects and the tables `carried`, with the schema's fingerprint. It is exact if the
+    /// source still has that afterwards: PostgreSQL's functions describe objects as they are now.
+    pub async fn describe(&mut self, selection: &Selection, carried: &[u32]) -> Result<(Description, String)> {
         let connection = &mut self.source.connection;
-        // PostgreSQL's functions describe objects as they are now, and may fail on one dropped since the snapshot.
+        // It holds locks on many tables, so waiting for another could deadlock a migration.
+        run(connection, "SET LOCAL lock_timeout = '50ms'").await.doing("set up a session at the source")?;
         let described = schema::describe(connection, selection, carried).await;
-        let (description, fingerprint) = described
+        let described = described
             .map_err(|error| Fault::passing(format!("could not read the source's schema: {}", error.message)))?;
         run(connection, UNLOCK).await.doing("release locks at the source")?;
-        Ok(Description { exact: now.schema_fingerprint().await? == fingerprint, ..description })
+        Ok(described)
     }
 
     /// Those of these tables that it has.

@@ -29,11 +29,15 @@ impl Loads {
             self.capture.behind_open_transactions(self.source.snapshot(attempt)).await?
         };
         let carried: Vec<u32> = window.tables.iter().map(|table| table.table.id).collect();
-        let description = snapshot.describe(&stream.selection, &carried, &mut source).await?;
+        let pid = snapshot.pid;
+        let (mut description, fingerprint) = tokio::select! {
+            described = snapshot.describe(&stream.selection, &carried) => described?,
+            fault = give_way(&mut source, pid) => return fault,
+        };
+        description.exact = source.schema_fingerprint().await? == fingerprint;
         // These also bring even an idle stream beyond the snapshot.
         let (values, _) = source.sample_sequences().await?;
         source.signal(&Signal::Sequences(values)).await?;
-        let pid = snapshot.pid;
         let whole = tokio::select! {
             whole = self.send_tables(stream, attempt, description, &mut snapshot, &mut window) => whole?,
             fault = give_way(&mut source, pid) => return fault,

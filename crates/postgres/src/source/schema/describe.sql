@@ -233,7 +233,8 @@ WITH RECURSIVE node (class, id) AS (
             ELSE format('ALTER TABLE %s%s ADD CONSTRAINT %I %s', CASE WHEN contype IN ('p', 'u', 'x') THEN 'ONLY ' END, conrelid::regclass,
                 conname, pg_get_constraintdef(c.oid)) END,
         NULL, NULL, NULL, NULL,
-        jsonb_build_object('constraint', jsonb_build_object('valid', convalidated, 'timing',
+        jsonb_build_object('constraint', jsonb_build_object('valid', convalidated,
+            'key', CASE contype WHEN 'p' THEN 'PRIMARY KEY' WHEN 'u' THEN 'UNIQUE' END, 'timing',
             CASE WHEN condeferred THEN 'DEFERRABLE INITIALLY DEFERRED' WHEN condeferrable THEN 'DEFERRABLE INITIALLY IMMEDIATE' ELSE 'NOT DEFERRABLE' END)),
         ARRAY[c.xmin], 'pg_class'::regclass, CASE WHEN contype IN ('p', 'u', 'x') THEN conindid END,
         (WITH RECURSIVE tree (id) AS (

@@ -68,6 +68,8 @@ impl Writer<'_> {
         let change = format!("ALTER {} OWNER TO {}", self.known.subject(after), quote_identifier(owner));
         match self.powers.roles.get(owner) {
             Some(true) => return Some(Statement::new(change).optional()),
+            // The owner of the schema public, which stands for another role in each database.
+            Some(false) if owner == "pg_database_owner" => {}
             Some(false) => self.notes.push(format!(
                 "what {0} owns at the source belongs to Millrace's role at the destination. For the same owners, GRANT {0} to that role.",
                 quote_identifier(owner)

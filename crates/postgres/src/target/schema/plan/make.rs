@@ -1,6 +1,6 @@
 //! Creating and altering objects, now or once their tables have their rows.
 
-use millrace_model::schema::{Detail, Key, Kind, Object};
+use millrace_model::schema::{Column, Detail, Key, Kind, Object};
 
 use super::{Known, Planner, Powers, Record, State, Step, Treatment, scope::order, write::Writer};
 
@@ -142,6 +142,21 @@ impl<'a> Planner<'a> {
         if is_needed { Treatment::Make } else { self.treatment(object) }
     }
 
+    /// A partitioned table has no rows, so only its partitions say what theirs have in a new column.
+    fn with_partitions_value(&self, object: &Object) -> Option<Object> {
+        let (column, parent) =
+            (object.column()?, self.known.table_of(object).filter(|table| table.partition_by.is_some())?);
+        let tables = self
+            .described
+            .values()
+            .filter(|it| it.table().is_some_and(|table| table.table.ancestors.contains(&parent.table.name)));
+        let mut added = tables
+            .flat_map(|table| self.columns(table.key))
+            .filter(|it| it.name == object.name && self.before(it.key).is_none());
+        let missing = added.find_map(|it| it.column()?.missing.clone());
+        Some(Object { detail: Some(Detail::Column(Column { missing, ..column.clone() })), ..object.clone() })
+    }
+
     fn create(&mut self, object: &'a Object) -> Vec<Step> {
         let is_command = self.terms.occasion.change().is_some();
         let is_absent = |key: &Key| self.known.state(*key) == Some(State::Absent);
@@ -175,7 +190,14 @@ impl<'a> Planner<'a> {
         }
         let columns =
             if matches!(object.kind, Kind::Table | Kind::Composite) { self.columns(object.key) } else { Vec::new() };
-        let mut step = create_step(&self.known, self.terms.powers, object, &columns, &mut self.altered.notes);
+        let filled = self.with_partitions_value(object);
+        let mut step = create_step(
+            &self.known,
+            self.terms.powers,
+            filled.as_ref().unwrap_or(object),
+            &columns,
+            &mut self.altered.notes,
+        );
         (step.treatment, step.optional) = (treatment, is_doubtful && self.is_optional(object));
         let exists = self.known.exists(object);
         let mut steps = Vec::new();

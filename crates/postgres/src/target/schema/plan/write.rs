@@ -34,6 +34,7 @@ impl Writer<'_> {
                 self.add_column(object).into_iter().chain(self.alter_column(None, object, false)).collect()
             }
             (Kind::Place, _) => self.join_parents(object),
+            (Kind::Constraint, _) => self.add_constraint(object),
             (Kind::Policy, _) => match self.policy(object) {
                 Some(sql) => vec![Statement::new(sql)],
                 None => return Vec::new(),
@@ -49,6 +50,18 @@ impl Writer<'_> {
         statements.extend(self.firing(object));
         statements.extend(self.attributes(None, object));
         statements
+    }
+
+    fn add_constraint(&self, object: &Object) -> Vec<Statement> {
+        let anew = object.definition.iter().map(Statement::new);
+        let Some(Detail::Constraint { key: Some(key), timing, .. }) = &object.detail else { return anew.collect() };
+        let (alter, name) = (self.known.alter_whole(object), self.known.name(object));
+        let index = self.known.exists(&Object { kind: Kind::Index, ..object.clone() });
+        let of_index = Statement::new(format!("{alter} ADD CONSTRAINT {name} {key} USING INDEX {name} {timing}"));
+        [of_index.only_if(index.clone())]
+            .into_iter()
+            .chain(anew.map(|statement| statement.unless(index.clone())))
+            .collect()
     }
 
     /// The object has its new name already. `emptied` says that its table has no rows.
@@ -75,8 +88,8 @@ impl Writer<'_> {
             (_, Some(Detail::Labels(was)), Some(Detail::Labels(now))) => labels(&name, was, now),
             (
                 _,
-                Some(Detail::Constraint { valid: was_valid, timing: was }),
-                Some(Detail::Constraint { valid, timing }),
+                Some(Detail::Constraint { valid: was_valid, timing: was, .. }),
+                Some(Detail::Constraint { valid, timing, .. }),
             ) => {
                 let alter = self.known.alter_whole(after);
                 let validate = (*valid && !was_valid).then(|| format!("{alter} VALIDATE CONSTRAINT {name}"));
@@ -250,8 +263,14 @@ impl Writer<'_> {
             Kind::DefaultGrants => return self.grants(Some(object), &Object { grants: Vec::new(), ..object.clone() }),
             // The names of its argument types may be spelled in another way, or be gone.
             Kind::Function => return vec![Statement::new(format!("DROP ROUTINE IF EXISTS {name}"))],
-            // These go with their constraint or column.
-            Kind::Index | Kind::Sequence if object.definition.is_none() => None,
+            // These go with their constraint or column, unless the constraint has not been added yet.
+            Kind::Index if object.definition.is_none() => {
+                let index = format!("to_regclass({})", literal(&name));
+                let is_free =
+                    format!("{index} IS NOT NULL AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = {index})");
+                return vec![Statement::new(format!("DROP INDEX {name}")).only_if(is_free)];
+            }
+            Kind::Sequence if object.definition.is_none() => None,
             _ => self.known.exists(object).map(|_| format!("DROP {}", self.known.subject(object))),
         };
         sql.map(|sql| Statement::new(sql).only_if(self.known.exists(object))).into_iter().collect()
