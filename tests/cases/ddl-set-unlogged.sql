@@ -10,3 +10,6 @@ INSERT INTO other."Bulk Load" VALUES (7);
 UPDATE "Bulk Load" SET id = 2;
 ALTER TABLE "Bulk Load" SET LOGGED;
 INSERT INTO "Bulk Load" VALUES (3);
+ALTER TABLE "Bulk Load" ADD n int, SET UNLOGGED;
+INSERT INTO other."Bulk Load" VALUES (8);
+ALTER TABLE "Bulk Load" SET LOGGED;

@@ -82,6 +82,20 @@ fn only_millrace_can_write_a_signal() {
     assert_says(&refusal.unwrap_err(), &["permission denied"]);
     pair.source
         .sql(&format!("SET ROLE {role}; SELECT pg_logical_emit_message(true, '{table}', '{{\"break\": \"forged\"}}')"));
+    let item = pair.source.sql("SELECT 'item'::regclass::oid");
+    for (number, forged) in [
+        r#"{"dropped": 7}"#,
+        &format!(r#"{{"dropped": [{{"key": [1259, {item}, 0], "original": true}}]}}"#),
+        r#"{"busy": true}"#,
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        pair.source.sql(&format!(
+            "SET ROLE {role}; SET millrace.noted = '{}{forged}'; CREATE TEMP TABLE brief (); CREATE TABLE own{number} (n int)",
+            "0".repeat(64)
+        ));
+    }
     pair.converges();
 }
 

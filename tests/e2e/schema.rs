@@ -146,6 +146,14 @@ fn migrations_side_by_side_neither_wait_for_each_other_nor_undo_each_other() {
     first.sql("CREATE INDEX by_c ON item (id); COMMIT");
     assert_same(&pair);
 
+    first.sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    pair.source.sql("CREATE SCHEMA unseen; CREATE TABLE unseen.late (id int PRIMARY KEY); ALTER TABLE b RENAME TO bee");
+    first.sql(
+        "CREATE TABLE unseen.own (n int); ALTER TABLE unseen.late ADD n int; INSERT INTO unseen.late VALUES (1, 1);
+         CREATE INDEX ON bee (n); INSERT INTO bee VALUES (3); COMMIT",
+    );
+    assert_same(&pair);
+
     first.sql("BEGIN; ALTER TABLE a ADD later int");
     pair.source.sql("CREATE TABLE c (n int); INSERT INTO c VALUES (1)");
     pair.millrace.wait();

@@ -32,6 +32,10 @@ impl Wanted {
             .unzip();
         Self { subscriptions, streams }
     }
+
+    pub fn selections(&self) -> Vec<&Selection> {
+        self.subscriptions.iter().map(|(_, selection)| selection).collect()
+    }
 }
 
 /// The ending streams for which the source has not been cleared yet.

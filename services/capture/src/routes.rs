@@ -5,9 +5,9 @@
 //! Where there are event triggers, they tell the router of each table that a command brings or takes
 //! away, and looking finds only what they had to leave undone.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use millrace_model::{Id, Result, Route, Signal, schema::SequenceValues};
+use millrace_model::{Id, Result, Route, Signal, printable, schema::SequenceValues};
 use millrace_postgres::source::{Layout, Source, Step};
 use millrace_store::{CapturePlan, Plan, Save};
 
@@ -27,6 +27,8 @@ struct Follower<'a> {
     routed: Routed,
     /// The routes last signalled, with the plan's count of reroutes then.
     signalled: Option<(u64, Vec<Route>)>,
+    /// The router may have other routes than those.
+    is_doubted: bool,
     /// The router may lack something that no trigger tells it.
     owes_routes: bool,
     marked: Option<u64>,
@@ -39,9 +41,9 @@ pub async fn follow(capture: &Capture, mut source: Source) -> Result<()> {
     let id = &capture.plan.id;
     source.install_triggers().await?;
     let routed = capture.lease.tables().await?.unwrap_or_default();
-    let (signalled, marked, fingerprint, sequences) = Default::default();
+    let (signalled, is_doubted, marked, fingerprint, sequences) = Default::default();
     let mut follower =
-        Follower { capture, source, routed, signalled, owes_routes: true, marked, fingerprint, sequences };
+        Follower { capture, source, routed, signalled, is_doubted, owes_routes: true, marked, fingerprint, sequences };
     // A plan matters here only if it differs in one of these.
     let relevant =
         |plan: &Plan| plan.capture(id).map(|own| (own.marker, own.reroutes, Wanted::of(plan, id), pending(plan, id)));
@@ -59,8 +61,10 @@ impl Follower<'_> {
     async fn look(&mut self, plan: &Plan, own: &CapturePlan) -> Result<Duration> {
         let (capture, wanted) = (self.capture, Wanted::of(plan, &own.id));
         let has_triggers = self.source.has_triggers().await?;
-        let selections = has_triggers.then(|| wanted.subscriptions.iter().map(|(_, selection)| selection).collect());
-        let had_triggers = self.source.set_selections(selections).await?;
+        let is_served = has_triggers && self.source.is_served_by_triggers().await?;
+        if is_served || !has_triggers {
+            self.source.set_selections(has_triggers.then(|| wanted.selections())).await?;
+        }
         let Layout { mut steps, findings, .. } = self.source.layout(&wanted.subscriptions).await?;
         for finding in findings.iter().filter(|finding| !capture.latest_report().findings.contains(finding)) {
             tracing::warn!("subscription {}: {}", finding.subscription, finding.message);
@@ -69,11 +73,16 @@ impl Follower<'_> {
 
         let removals: Vec<Step> = steps.extract_if(.., |step| matches!(step, Step::Unpublish(_))).collect();
         let (_, lock) = take(capture, &mut self.source, &steps, &self.routed).await?;
-        self.owes_routes |= !(has_triggers && had_triggers && steps.is_empty());
-        let is_routed = self.signal_routes(wanted, own.reroutes).await?;
+        self.is_doubted |= capture.schema_seen.swap(false, Relaxed) || is_served && !steps.is_empty();
+        self.owes_routes |= !(is_served && steps.is_empty());
+        let is_routed = self.signal_routes(&wanted, own.reroutes).await?;
+        // Only routes that have their selections let the triggers' signals through.
+        if is_routed && has_triggers && !is_served {
+            self.source.set_selections(Some(wanted.selections())).await?;
+        }
         capture.lease.recovered().await?;
         let migration = (!is_routed).then(|| "a transaction that changes the source's schema to end".to_owned());
-        let sequence = if is_routed { self.signal_the_rest(own, has_triggers, had_triggers).await? } else { None };
+        let sequence = if is_routed { self.signal_the_rest(own, &wanted, has_triggers).await? } else { None };
 
         let busy = release(capture, &mut self.source, plan, &removals).await?.or(lock);
         let pause = match (&busy, migration.as_ref().or(sequence.as_ref())) {
@@ -87,17 +96,17 @@ impl Follower<'_> {
     }
 
     /// False if the router must have them before any marker, and a migration is in the way.
-    async fn signal_routes(&mut self, wanted: Wanted, reroutes: u64) -> Result<bool> {
+    async fn signal_routes(&mut self, wanted: &Wanted, reroutes: u64) -> Result<bool> {
         let Layout { tables, steps, fingerprint, .. } = self.source.layout(&wanted.subscriptions).await?;
         let left: Routed =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
-        let own = wanted.streams.into_iter().zip(wanted.subscriptions).zip(tables);
-        let routes = own.map(|((streams, (_, selection)), tables)| {
+        let own = wanted.streams.iter().zip(wanted.selections()).zip(tables);
+        let routes = own.map(|((streams, selection), tables)| {
             let pending = tables.iter().any(|table| left.contains(&table.id));
-            Route { streams, tables, pending, selection: Some(selection) }
+            Route { streams: streams.clone(), tables, pending, selection: Some(selection.clone()) }
         });
         let latest = (reroutes, routes.collect::<Vec<_>>());
-        if self.signalled.as_ref() == Some(&latest) {
+        if self.signalled.as_ref() == Some(&latest) && !self.is_doubted {
             self.owes_routes = false;
             return Ok(true);
         }
@@ -115,7 +124,7 @@ impl Follower<'_> {
             self.routed = routed;
         }
         if self.source.signal_routes(latest.1.clone(), &fingerprint).await? {
-            (self.signalled, self.marked, self.owes_routes) = (Some(latest), None, false);
+            (self.signalled, self.marked, self.owes_routes, self.is_doubted) = (Some(latest), None, false, false);
         }
         Ok(!self.owes_routes)
     }
@@ -124,27 +133,31 @@ impl Follower<'_> {
     async fn signal_the_rest(
         &mut self,
         own: &CapturePlan,
+        wanted: &Wanted,
         has_triggers: bool,
-        had_triggers: bool,
     ) -> Result<Option<String>> {
         let store = &self.capture.node.store;
         let fingerprint = if has_triggers { None } else { Some(self.source.schema_fingerprint().await?) };
         if fingerprint.is_some() && self.fingerprint.is_none() {
             tracing::warn!("source {}: {}", own.source, crate::inspect::NO_TRIGGERS);
         }
-        if fingerprint != self.fingerprint || has_triggers && !had_triggers {
+        if fingerprint.is_some() && fingerprint != self.fingerprint {
             self.source.signal(&Signal::Redescribe).await?;
-            self.fingerprint = fingerprint;
         }
+        self.fingerprint = fingerprint;
         for passthrough in store.unsignalled_passthroughs(&own.id).await? {
             self.source.signal(&Signal::Passthrough(passthrough.clone())).await?;
             store.mark_signalled(&passthrough).await?;
         }
         let is_asked = self.marked != Some(own.marker);
-        let (values, lock) = self.source.sample_sequences().await?;
+        let _sampling = self.capture.sampling.lock().await;
+        let (values, locked) = self.source.sample_sequences().await?;
+        let locked = locked.iter().find(|table| wanted.selections().iter().any(|selection| selection.selects(table)));
+        let lock = locked
+            .map(|table| printable(&format!("the transaction that holds a lock on {}'s sequence to end", table.name)));
         let mut news = values.clone();
         news.retain(|id, value| is_asked || self.sequences.get(id) != Some(value));
-        if !news.is_empty() && lock.is_none() {
+        if !news.is_empty() {
             self.source.signal(&Signal::Sequences(news)).await?;
             self.sequences = values;
         }

@@ -1,12 +1,12 @@
 //! What a capture keeps: in its lease, and shared among its parts.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::atomic::AtomicBool};
 
 use millrace_model::{Position, Result, report::SourceReport};
 use millrace_postgres::replication::System;
 use millrace_store::{CapturePlan, Lease, Node, Save};
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 
 /// Exists from before the first object is created at the source.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +35,10 @@ pub struct Capture {
     pub node: Node,
     pub lease: Lease,
     pub plan: CapturePlan,
+    /// A schema change has been read, by which the router may have changed its routes.
+    pub schema_seen: AtomicBool,
+    /// Held from reading sequences until their signal, so that older values never come after newer ones.
+    pub sampling: Mutex<()>,
     report: watch::Sender<SourceReport>,
 }
 
@@ -42,7 +46,8 @@ impl Capture {
     /// `None` if the capture has been removed meanwhile.
     pub fn new(node: Node, lease: Lease) -> Option<Self> {
         let plan = node.plan().capture(&lease.work)?.clone();
-        Some(Self { node, lease, plan, report: watch::Sender::default() })
+        let (schema_seen, sampling, report) = Default::default();
+        Some(Self { node, lease, plan, schema_seen, sampling, report })
     }
 
     pub fn objects(&self) -> String {

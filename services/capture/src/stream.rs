@@ -4,7 +4,10 @@
 //! A crash at any point repeats frames from the checkpoint on, which readers drop. Confirming what
 //! is merely in the queue would be wrong: a superseded writer's frames are durable, but not accepted.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use millrace_model::{Fault, Lsn, Position, Result, Signal};
@@ -209,7 +212,10 @@ impl Pump<'_> {
                 });
             }
             Logged::Change(change) => self.framer.change(&change),
-            Logged::Signal(signal) => self.framer.signal(&signal),
+            Logged::Signal(signal) => {
+                self.capture.schema_seen.fetch_or(matches!(signal, Signal::Schema(_)), Relaxed);
+                self.framer.signal(&signal);
+            }
             Logged::Commit => {
                 self.framer.commit();
                 transactions += 1;

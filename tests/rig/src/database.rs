@@ -139,16 +139,9 @@ impl Database {
     #[track_caller]
     pub fn assert_same_schema(&self, source: &Database) {
         let (own, wanted) = (self.schema_dump(), source.schema_dump());
-        let only_in = |a: &str, b: &str| {
-            a.lines().filter(|line| b.lines().all(|other| other != *line)).collect::<Vec<_>>().join("\n")
-        };
-        let first = own.lines().zip(wanted.lines()).find(|(own, wanted)| own != wanted);
-        assert!(
-            own == wanted,
-            "the schemas differ, first at {first:?}\nonly the source:\n{}\nonly the target:\n{}",
-            only_in(&wanted, &own),
-            only_in(&own, &wanted)
-        );
+        let same = own.lines().zip(wanted.lines()).take_while(|(own, wanted)| own == wanted).count();
+        let near = |dump: &str| dump.lines().skip(same.saturating_sub(6)).take(14).collect::<Vec<_>>().join("\n");
+        assert!(own == wanted, "the schemas differ\nsource:\n{}\ntarget:\n{}", near(&wanted), near(&own));
     }
 }
 

@@ -21,6 +21,8 @@ pub struct SchemaChange {
     pub published: Vec<u32>,
     /// Those that are in it only from here on.
     pub joined: Vec<u32>,
+    /// Those that are in it no longer, although they are logged.
+    pub left: Vec<u32>,
     /// Tables whose rows it changed without logging them.
     pub rewritten: Vec<u32>,
     /// Those of the joined and rewritten tables that have no rows.
@@ -36,7 +38,7 @@ pub struct Dropped {
     pub original: bool,
     /// Its name, if it is an index: REINDEX CONCURRENTLY gives that another id without a word.
     pub index: Option<TableName>,
-    /// The table that it is, or is a column or constraint of.
+    /// The table or view that it is, or is a column or constraint of.
     pub table: Option<TableName>,
     /// A function's argument types, by their present names.
     pub signature: Option<String>,
@@ -46,9 +48,13 @@ impl SchemaChange {
     /// Each table that it names, and what that now is to a subscription: `None` if it is not carried.
     pub fn tables<'a>(&'a self, selection: &'a Selection) -> impl Iterator<Item = (u32, Option<&'a Table>)> {
         let dropped = self.dropped.iter().filter_map(|dropped| Some((dropped.key.as_relation()?, None)));
-        let described = self.objects.iter().filter_map(Object::table).map(|table| {
-            let is_logged = table.partition_by.is_some() || self.published.contains(&table.table.id);
-            (table.table.id, (is_logged && selection.selects(&table.table)).then_some(table))
+        let described = self.objects.iter().filter_map(Object::table).filter_map(|table| {
+            let id = table.table.id;
+            if table.unlogged || self.left.contains(&id) || !selection.selects(&table.table) {
+                return Some((id, None));
+            }
+            // A transaction with an old snapshot may not see that a table is published.
+            (table.partition_by.is_some() || self.published.contains(&id)).then_some((id, Some(table)))
         });
         dropped.chain(described)
     }
@@ -62,14 +68,11 @@ impl SchemaChange {
         let only_other_tables = !tables.is_empty()
             && (self.command.contains("TABLE") || self.command.contains("INDEX"))
             && tables.iter().filter_map(|object| object.table()).all(|table| is_other(&table.table));
-        let drops_own = self.dropped.iter().filter(|dropped| dropped.original).any(|dropped| match &dropped.table {
+        let drops_own = self.dropped.iter().any(|dropped| match &dropped.table {
             Some(name) => !is_other(&TableRef { id: dropped.key.1, name: name.clone(), ancestors: Vec::new() }),
-            None => true,
+            None => dropped.original,
         });
-        self.undescribed.is_some()
-            || drops_own
-            || self.dropped.iter().all(|dropped| !dropped.original) && self.objects.is_empty()
-            || !self.objects.is_empty() && !only_other_tables
+        self.undescribed.is_some() || drops_own || !self.objects.is_empty() && !only_other_tables
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use foldhash::HashMap;
-use millrace_model::{Change, Lsn, Op, RowWriter, Shape, ShapeColumn, Signal, TableName, Value};
+use millrace_model::{Change, Lsn, Op, RowWriter, Shape, ShapeColumn, Signal, TableName, Value, schema::SchemaChange};
 
 /// PostgreSQL counts microseconds from 2000, Millrace from 1970.
 pub(super) const EPOCH_SHIFT: i64 = 946_684_800_000_000;
@@ -68,6 +68,14 @@ fn relation(input: &mut &[u8]) -> Option<Shape> {
         })
     });
     Some(Shape { table, name, full_identity, columns: columns.collect::<Option<_>>()? })
+}
+
+/// A schema change that cannot be read must not hold up the source: a description makes up for it.
+fn signal(json: &[u8]) -> Option<Signal> {
+    serde_json::from_slice(json).map(Some).unwrap_or_else(|error| {
+        let change = SchemaChange { undescribed: Some(error.to_string()), ..SchemaChange::default() };
+        json.starts_with(br#"{"schema""#).then(|| Signal::Schema(change.into()))
+    })
 }
 
 impl Decoder {
@@ -139,7 +147,7 @@ impl Decoder {
                 new: has_new.then(|| self.new.row()),
             }));
         } else if op == Op::Insert {
-            emit(Logged::Signal(serde_json::from_slice(self.new.row().values().last()?.text()?).ok()?));
+            emit(Logged::Signal(signal(self.new.row().values().last()?.text()?)?));
         }
         Some(())
     }

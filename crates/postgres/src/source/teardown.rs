@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_model::{Result, quote_identifier};
 
-use super::{Outcome, Source, schema::DROP_TRIGGERS};
+use super::{Outcome, Source, schema::drop_triggers_sql};
 use crate::{
     Explain, Server,
     error::DbError,
@@ -65,9 +65,10 @@ impl Source {
         let sql = format!(
             "{LOCK_SCHEMA};
              DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities;
-                 BEGIN {DROP_TRIGGERS}; EXCEPTION WHEN insufficient_privilege THEN NULL; END;
+                 BEGIN {}; EXCEPTION WHEN insufficient_privilege THEN NULL; END;
              END IF; END $$;
-             {DROP_SCHEMA_IF_EMPTY}"
+             {DROP_SCHEMA_IF_EMPTY}",
+            drop_triggers_sql()
         );
         run(&mut self.connection, &sql).await.doing("drop the schema millrace")?;
         let stay = format!(

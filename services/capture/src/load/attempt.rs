@@ -36,8 +36,10 @@ impl Loads {
         };
         description.exact = source.schema_fingerprint().await? == fingerprint;
         // These also bring even an idle stream beyond the snapshot.
+        let sampling = self.capture.sampling.lock().await;
         let (values, _) = source.sample_sequences().await?;
         source.signal(&Signal::Sequences(values)).await?;
+        drop(sampling);
         let whole = tokio::select! {
             whole = self.send_tables(stream, attempt, description, &mut snapshot, &mut window) => whole?,
             fault = give_way(&mut source, pid) => return fault,

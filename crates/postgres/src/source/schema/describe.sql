@@ -155,9 +155,11 @@ WITH RECURSIVE node (class, id) AS (
         relowner, relacl, acldefault('r', relowner),
         CASE WHEN relkind IN ('r', 'p') THEN jsonb_build_object('table', jsonb_build_object(
             'table', jsonb_build_object('id', r.oid::int8,
-                'name', (SELECT jsonb_build_object('schema', nspname, 'name', relname) FROM pg_namespace WHERE oid = relnamespace),
-                'ancestors', ARRAY(SELECT jsonb_build_object('schema', n.nspname, 'name', c.relname) FROM pg_partition_ancestors(r.oid) a
-                    JOIN pg_class c ON c.oid = a.relid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE a.relid <> r.oid)),
+                -- These names are the present ones, whatever the transaction's snapshot.
+                'name', (SELECT jsonb_build_object('schema', object_names[1], 'name', object_names[2])
+                    FROM pg_identify_object_as_address('pg_class'::regclass, r.oid, 0)),
+                'ancestors', ARRAY(SELECT jsonb_build_object('schema', object_names[1], 'name', object_names[2])
+                    FROM pg_partition_ancestors(r.oid) a, pg_identify_object_as_address('pg_class'::regclass, a.relid, 0) WHERE a.relid <> r.oid)),
             'partition_by', CASE relkind WHEN 'p' THEN pg_get_partkeydef(r.oid) END, 'unlogged', relpersistence = 'u', 'file', relfilenode::int8,
             'depth', (WITH RECURSIVE up (id, depth) AS (SELECT r.oid, 0 UNION ALL SELECT inhparent, depth + 1 FROM up JOIN pg_inherits ON inhrelid = up.id)
                 SELECT max(depth) FROM up))) END,
@@ -315,7 +317,7 @@ WITH RECURSIVE node (class, id) AS (
 SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
     'key', ARRAY[class::int8, id::int8, part], 'kind', kind, 'name', name, 'signature', signature, 'definition', definition,
     'whole', CASE WHEN whole IS NOT NULL THEN ARRAY[whole[1]::int8, whole[2]::int8, 0] END,
-    'schema', (SELECT jsonb_build_object('id', oid::int8, 'name', nspname) FROM pg_namespace WHERE oid = namespace),
+    'schema', CASE WHEN namespace IS NOT NULL THEN jsonb_build_object('id', namespace::int8, 'name', (parse_ident(namespace::regnamespace::text))[1]) END,
     'settings', settings, 'detail', detail, 'owner', pg_get_userbyid(owner), 'changed', :changed,
     'comment', (SELECT description FROM pg_description WHERE objoid = id AND classoid = class AND objsubid = part),
     -- How its privileges differ from those of a new object.

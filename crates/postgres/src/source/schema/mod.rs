@@ -11,7 +11,7 @@ use serde::Deserialize;
 use sqlx::{AssertSqlSafe, PgConnection};
 
 pub use triggers::triggers_sql;
-pub(super) use triggers::{DROP_TRIGGERS, ROUTES_LOCK};
+pub(super) use triggers::{ROUTES_LOCK, drop_triggers_sql};
 
 use super::Source;
 use crate::{

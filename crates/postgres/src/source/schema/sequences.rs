@@ -1,6 +1,6 @@
 //! Sequence values, which are in no log.
 
-use millrace_model::{Result, printable, schema::SequenceValues};
+use millrace_model::{Result, TableRef, schema::SequenceValues};
 use serde::Deserialize;
 
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 
 /// Each sequence is read in a block that then fails, which gives its lock back.
 const SAMPLE: &str = "
-    DO $$ DECLARE found record; state record; samples jsonb[] = '{}'; locked text; BEGIN
+    DO $$ DECLARE found record; state record; samples jsonb[] = '{}'; locked jsonb[] = '{}'; BEGIN
         SET LOCAL lock_timeout = '50ms';
         FOR found IN SELECT c.oid FROM pg_sequence JOIN pg_class c ON c.oid = seqrelid
             WHERE relpersistence <> 't' AND relnamespace::regnamespace::text <> 'millrace'
@@ -22,25 +22,27 @@ const SAMPLE: &str = "
             END IF;
             RAISE SQLSTATE 'MR000';
         EXCEPTION WHEN SQLSTATE 'MR000' OR insufficient_privilege OR syntax_error THEN NULL;
-            WHEN lock_not_available OR undefined_table OR invalid_schema_name OR undefined_column THEN locked = found.oid::regclass;
+            WHEN lock_not_available OR undefined_table OR invalid_schema_name OR undefined_column THEN
+                locked = locked || ARRAY(SELECT jsonb_build_object('id', c.oid::int8, 'name', jsonb_build_object('schema', nspname, 'name', relname))
+                    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = coalesce((SELECT refobjid FROM pg_depend
+                        WHERE classid = 'pg_class'::regclass AND objid = found.oid AND refclassid = classid LIMIT 1), found.oid));
         END; END LOOP;
         PERFORM set_config('millrace.sample', jsonb_build_array(jsonb_build_object('samples', samples, 'locked', locked))::text, false);
     END $$";
 
 impl Source {
-    /// The values of all sequences that this role may read, and the lock that kept one from being read.
-    pub async fn sample_sequences(&mut self) -> Result<(SequenceValues, Option<String>)> {
+    /// The values of all sequences that this role may read, and those that a lock kept it from, each named after its table if it has one.
+    pub async fn sample_sequences(&mut self) -> Result<(SequenceValues, Vec<TableRef>)> {
         #[derive(Default, Deserialize)]
         struct Sample {
             samples: Vec<(u32, millrace_model::schema::SequenceValue)>,
-            locked: Option<String>,
+            locked: Vec<TableRef>,
         }
         const DOING: &str = "read the source's sequences";
         run(&mut self.connection, SAMPLE).await.doing(DOING)?;
         let json: String = self.scalar("SELECT current_setting('millrace.sample')", DOING).await?;
         let Sample { samples, locked } = from_json(&json).doing(DOING)?.pop().unwrap_or_default();
-        let lock = locked.map(|name| printable(&format!("the transaction that alters the sequence {name} to end")));
-        Ok((samples.into_iter().collect(), lock))
+        Ok((samples.into_iter().collect(), locked))
     }
 
     /// Some of those whose values this role may not read.

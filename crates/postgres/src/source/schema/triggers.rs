@@ -4,7 +4,7 @@
 //! objects are like now, and each destination compares that with what it was last told. A copy of the
 //! catalog at the source would make concurrent migrations wait for each other.
 
-use millrace_model::{Pattern, Result, Selection, quote_identifier};
+use millrace_model::{Pattern, Result, Selection, Signal, quote_identifier};
 use serde_json::json;
 
 use super::describe_sql;
@@ -22,9 +22,14 @@ use crate::{
 /// Shared by transactions that change the schema, and taken alone to signal a list of tables.
 pub(in crate::source) const ROUTES_LOCK: &str = "7883951835302617958";
 
+const FUNCTIONS: &str =
+    "millrace.follow_schema, millrace.describe, millrace.touched, millrace.release, millrace.publish,
+    millrace.captures, millrace.is_own, millrace.note, millrace.seal";
+
 /// The triggers go with their function. The owner of the schema may drop both.
-pub(in crate::source) const DROP_TRIGGERS: &str = "DROP FUNCTION IF EXISTS
-    millrace.follow_schema, millrace.describe, millrace.touched, millrace.publish, millrace.captures, millrace.is_own CASCADE";
+pub(in crate::source) fn drop_triggers_sql() -> String {
+    format!("DROP FUNCTION IF EXISTS {FUNCTIONS} CASCADE; DROP TABLE IF EXISTS millrace.trigger_secret")
+}
 
 /// Raised whenever the SQL changes, so that capture replaces what is older.
 const VERSION: u32 = 1;
@@ -38,6 +43,7 @@ pub fn triggers_sql() -> String {
         .replace(":has_virtual_column", HAS_VIRTUAL_COLUMN)
         .replace(":has_usable_primary_key", &has_usable_key("i.indisprimary"))
         .replace(":ours", OURS)
+        .replace(":functions", FUNCTIONS)
         .replace(":routes_lock", ROUTES_LOCK)
         .replace(":describe", &describe_sql("root_classes, root_ids", changed));
     format!("{};\n\n{};\nCOMMENT ON FUNCTION millrace.follow_schema IS '{VERSION}'", create_schema(), body.trim_end())
@@ -67,22 +73,39 @@ impl Source {
         }
     }
 
+    fn signal_table(&self) -> String {
+        format!("millrace.{}", quote_identifier(&self.objects))
+    }
+
+    async fn noted_selections(&mut self) -> Result<Option<String>> {
+        let query = format!("SELECT obj_description({}::regclass, 'pg_class')", literal(&self.signal_table()));
+        self.scalar(&query, "look for the event triggers").await
+    }
+
+    /// Whether the triggers have been serving this capture.
+    pub async fn is_served_by_triggers(&mut self) -> Result<bool> {
+        Ok(self.noted_selections().await?.is_some())
+    }
+
     /// Tells the triggers which tables to publish, or with `None` that this capture does not count on them.
-    /// Returns whether it did count on them until now.
-    pub async fn set_selections(&mut self, selections: Option<Vec<&Selection>>) -> Result<bool> {
+    /// When they begin to serve it, a signal says that changes before then are unknown.
+    pub async fn set_selections(&mut self, selections: Option<Vec<&Selection>>) -> Result<()> {
         let like = |patterns: &[Pattern]| patterns.iter().map(Pattern::like).collect::<Vec<_>>();
         let as_json = |selection: &Selection| {
             let everything = || vec![["%".to_owned(), "%".to_owned()]];
             json!({ "tables": selection.tables.as_deref().map_or_else(everything, like), "exclude": like(&selection.exclude) })
         };
         let wanted = selections.map(|all| json!(all.into_iter().map(as_json).collect::<Vec<_>>()).to_string());
-        let (table, doing) = (format!("millrace.{}", quote_identifier(&self.objects)), "note which tables to publish");
-        let query = format!("SELECT obj_description({}::regclass, 'pg_class')", literal(&table));
-        let noted: Option<String> = self.scalar(&query, doing).await?;
-        if noted != wanted {
-            let comment = wanted.as_deref().map_or("NULL".into(), literal);
-            run(&mut self.connection, &format!("COMMENT ON TABLE {table} IS {comment}")).await.doing(doing)?;
+        let noted = self.noted_selections().await?;
+        if noted == wanted {
+            return Ok(());
         }
-        Ok(noted.is_some())
+        let signal = if noted.is_none() { self.signal_sql(&Signal::Redescribe) } else { String::new() };
+        let sql = format!(
+            "COMMENT ON TABLE {} IS {}; {signal}",
+            self.signal_table(),
+            wanted.as_deref().map_or("NULL".into(), literal)
+        );
+        run(&mut self.connection, &sql).await.doing("note which tables to publish")
     }
 }

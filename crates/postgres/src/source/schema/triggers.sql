@@ -1,3 +1,26 @@
+-- What the triggers learn on the way is kept in a setting that ends with the transaction. Anyone can write to
+-- a setting, so it counts only with its seal. A table would bring serializable transactions into conflict.
+DO $$ DECLARE grantee text; BEGIN
+    IF pg_catalog.to_regclass('millrace.trigger_secret') IS NULL THEN
+        CREATE TABLE millrace.trigger_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
+    END IF;
+    FOR grantee IN SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
+        FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a WHERE c.oid = 'millrace.trigger_secret'::regclass AND a.grantee <> c.relowner
+    LOOP EXECUTE 'REVOKE ALL ON millrace.trigger_secret FROM ' || grantee; END LOOP;
+END $$;
+
+CREATE OR REPLACE FUNCTION millrace.seal(noted text) RETURNS text LANGUAGE plpgsql AS $millrace$
+BEGIN
+    RETURN (SELECT encode(sha256(uuid_send(secret) || sha256(textsend(concat(pg_current_xact_id_if_assigned(), ' ', noted)))), 'hex')
+        FROM millrace.trigger_secret LIMIT 1);
+END $millrace$;
+
+CREATE OR REPLACE FUNCTION millrace.note(noted jsonb) RETURNS void LANGUAGE plpgsql AS $millrace$
+BEGIN
+    PERFORM pg_current_xact_id();
+    PERFORM set_config('millrace.noted', millrace.seal(noted::text) || noted::text, true);
+END $millrace$;
+
 -- Whether this transaction wrote a catalog row that it sees.
 CREATE OR REPLACE FUNCTION millrace.is_own(writer xid) RETURNS boolean LANGUAGE plpgsql STRICT AS $millrace$
 DECLARE
@@ -17,11 +40,19 @@ BEGIN
 END $millrace$;
 
 -- Keeps a table that a capture wants in its publication, with an identity that lets it be updated.
--- Returns whether it has just been added.
-CREATE OR REPLACE FUNCTION millrace.publish(capture record, target oid) RETURNS boolean LANGUAGE plpgsql AS $millrace$
+-- Says if it has joined or left.
+CREATE OR REPLACE FUNCTION millrace.publish(capture record, target oid) RETURNS text LANGUAGE plpgsql AS $millrace$
 DECLARE
     it record;
 BEGIN
+    IF EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
+        AND (SELECT relreplident = 'f' AND :has_usable_primary_key FROM pg_class c WHERE c.oid = target)
+    THEN
+        DELETE FROM millrace.replica_identities WHERE relation = target AND identity = 'd';
+        IF FOUND THEN
+            EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY DEFAULT', target::regclass);
+        END IF;
+    END IF;
     SELECT relreplident, :identified AS identified, :has_virtual_column AS has_virtual_column,
         EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = capture.id) AS published,
         pg_has_role(capture.owner, relowner, 'USAGE') AND EXISTS (
@@ -33,55 +64,72 @@ BEGIN
                 WHERE n.nspname LIKE pattern ->> 0 AND member.relname LIKE pattern ->> 1)) AS wanted
     INTO it FROM pg_class c WHERE c.oid = target AND relkind = 'r' AND relpersistence = 'p';
     IF NOT FOUND OR NOT (it.published OR it.wanted) THEN
-        RETURN false;
+        RETURN NULL;
     ELSIF NOT it.identified AND it.has_virtual_column THEN
         IF it.published THEN
             EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', capture.objects, target::regclass);
         END IF;
-        RETURN false;
+        RETURN 'left';
     ELSIF NOT it.identified THEN
         INSERT INTO millrace.replica_identities VALUES (target, it.relreplident)
         ON CONFLICT (relation) DO UPDATE SET identity = excluded.identity, index_name = NULL;
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target::regclass);
-    ELSIF it.relreplident = 'f' AND EXISTS (SELECT FROM millrace.replica_identities WHERE relation = target AND identity = 'd')
-        AND (SELECT :has_usable_primary_key FROM pg_class c WHERE c.oid = target)
-        AND EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
-    THEN
-        DELETE FROM millrace.replica_identities WHERE relation = target;
-        EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY DEFAULT', target::regclass);
     END IF;
-    IF NOT it.published THEN
-        EXECUTE format('LOCK ONLY %2$s IN SHARE MODE; ALTER PUBLICATION %1$I ADD TABLE ONLY %2$s', capture.objects, target::regclass);
+    IF it.published THEN
+        RETURN NULL;
     END IF;
-    RETURN NOT it.published;
+    EXECUTE format('LOCK ONLY %2$s IN SHARE MODE; ALTER PUBLICATION %1$I ADD TABLE ONLY %2$s', capture.objects, target::regclass);
+    RETURN 'joined';
+-- Another transaction holds the publication. Capture adds the table later, and loads it.
+EXCEPTION WHEN OTHERS THEN
+    RETURN NULL;
+END $millrace$;
+
+-- PostgreSQL refuses SET UNLOGGED for a published table, and says beforehand only what was typed. So this takes
+-- out the tables that may be meant, and returns them, so that those that stay logged are put back.
+CREATE OR REPLACE FUNCTION millrace.release(statement text) RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = '30s' AS $millrace$
+DECLARE
+    part text := '(?:"(?:[^"]|"")+"|[[:alpha:]_][[:alnum:]_$]*)';
+    meant record;
+    released jsonb := '[]';
+BEGIN
+    FOR meant IN SELECT DISTINCT c.oid, objects
+        FROM regexp_matches(statement, format('alter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(%1$s(?:\s*\.\s*%1$s)?)[^;]*set\s+unlogged', part), 'gi') typed,
+            parse_ident(typed[1]) name, pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+            JOIN pg_publication_rel ON prrelid = c.oid JOIN millrace.captures() ON id = prpubid
+        WHERE relname = name[cardinality(name)]::name AND (cardinality(name) = 1 OR nspname = name[1]) AND nspname <> 'millrace'
+            AND pg_has_role(session_user, relowner, 'MEMBER')
+    LOOP
+        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', meant.objects, meant.oid::regclass);
+        released := released || jsonb_build_object('id', meant.oid::int8, 'publication', meant.objects);
+    END LOOP;
+    RETURN released;
 END $millrace$;
 
 -- The objects to describe after a command: those that it names, and those that it may have changed without saying.
 CREATE OR REPLACE FUNCTION millrace.touched(tag text, statement text, named_classes oid[], named_ids oid[], tables oid[], since int8,
     OUT classes oid[], OUT ids oid[]) LANGUAGE plpgsql AS $millrace$
 DECLARE
-    more record;
+    grants boolean := tag IN ('GRANT', 'REVOKE', 'DROP OWNED');
+    detaches boolean := CASE tag WHEN 'ALTER TABLE' THEN statement ~* 'detach|SQL function' ELSE false END;
 BEGIN
-    FOR more IN
+    SELECT array_agg(class), array_agg(id) INTO classes, ids FROM (
         SELECT 'pg_class'::regclass::oid AS class, unnest(tables) AS id
         UNION SELECT class, id FROM unnest(named_classes, named_ids) AS named (class, id)
         UNION SELECT 'pg_default_acl'::regclass, oid FROM pg_default_acl WHERE tag = 'ALTER DEFAULT PRIVILEGES'
         -- Their names have changed with the schema's.
         UNION SELECT 'pg_class'::regclass, oid FROM pg_class WHERE tag = 'ALTER SCHEMA' AND relkind IN ('r', 'p') AND relnamespace = ANY (named_ids)
         UNION SELECT class, id FROM (
-            SELECT 'pg_class'::regclass, oid, xmin, cmin FROM pg_class WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED')
-                OR tag = 'ALTER TABLE' AND statement ~* 'detach|SQL function' AND relkind IN ('r', 'p')
-            UNION ALL SELECT 'pg_class', attrelid, xmin, cmin FROM pg_attribute WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND attrelid >= 16384
-            UNION ALL SELECT 'pg_proc', oid, xmin, cmin FROM pg_proc WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND oid >= 16384
-            UNION ALL SELECT 'pg_type', oid, xmin, cmin FROM pg_type WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED') AND oid >= 16384
-            UNION ALL SELECT 'pg_namespace', oid, xmin, cmin FROM pg_namespace WHERE tag IN ('GRANT', 'REVOKE', 'DROP OWNED')
+            SELECT 'pg_class'::regclass, oid, xmin, cmin FROM pg_class WHERE grants
+            UNION ALL SELECT 'pg_class', oid, xmin, cmin FROM pg_class WHERE detaches AND relkind IN ('r', 'p')
+            UNION ALL SELECT 'pg_class', attrelid, xmin, cmin FROM pg_attribute WHERE grants AND attrelid >= 16384
+            UNION ALL SELECT 'pg_proc', oid, xmin, cmin FROM pg_proc WHERE grants AND oid >= 16384
+            UNION ALL SELECT 'pg_type', oid, xmin, cmin FROM pg_type WHERE grants AND oid >= 16384
+            UNION ALL SELECT 'pg_namespace', oid, xmin, cmin FROM pg_namespace WHERE grants
             UNION ALL SELECT 'pg_ts_config', mapcfg, xmin, cmin FROM pg_ts_config_map WHERE tag = 'ALTER TEXT SEARCH CONFIGURATION'
         ) AS entries (class, id, writer, command)
         WHERE CASE WHEN age(writer) <= 0 THEN command::text::int8 >= since AND millrace.is_own(writer) END
-    LOOP
-        classes := classes || more.class;
-        ids := ids || more.id;
-    END LOOP;
+    ) AS listed;
 
     WITH RECURSIVE root (class, id) AS (
         SELECT CASE WHEN whole IS NULL THEN class ELSE 'pg_class'::regclass END, coalesce(whole, id)
@@ -92,13 +140,15 @@ BEGIN
             WHEN 'pg_policy'::regclass THEN (SELECT polrelid FROM pg_policy WHERE oid = id)
             WHEN 'pg_rewrite'::regclass THEN (SELECT ev_class FROM pg_rewrite WHERE oid = id)
             WHEN 'pg_statistic_ext'::regclass THEN (SELECT stxrelid FROM pg_statistic_ext WHERE oid = id) END) AS part (whole)
-    ), heir (id) AS (
-        SELECT inhrelid FROM root JOIN pg_inherits ON class = 'pg_class'::regclass AND inhparent = root.id
-        UNION SELECT inhrelid FROM heir JOIN pg_inherits ON inhparent = heir.id
+    ), heir (id, moved) AS (
+        SELECT id, false FROM root WHERE class = 'pg_class'::regclass
+        -- A pattern may match a partition by its parent's name or place.
+        UNION SELECT inhrelid, moved OR tag = 'ALTER TABLE' AND relkind = 'p' AND c.cmin::text::int8 >= since AND millrace.is_own(c.xmin)
+        FROM heir JOIN pg_class c ON c.oid = heir.id JOIN pg_inherits ON inhparent = heir.id
     )
     SELECT array_agg(class), array_agg(id) INTO classes, ids FROM (
         TABLE root
-        UNION SELECT 'pg_class'::regclass, id FROM heir WHERE EXISTS (SELECT FROM (
+        UNION SELECT 'pg_class'::regclass, id FROM heir WHERE moved OR EXISTS (SELECT FROM (
             SELECT xmin, cmin FROM pg_class WHERE oid = id
             UNION ALL SELECT xmin, cmin FROM pg_attribute WHERE attrelid = id
             UNION ALL SELECT xmin, cmin FROM pg_attrdef WHERE adrelid = id
@@ -125,133 +175,135 @@ EXCEPTION WHEN SQLSTATE 'MR000' THEN
     RETURN described;
 END $millrace$;
 
--- Runs around each command. What it learns on the way is kept in settings that end with the transaction.
--- No error leaves it: if a change cannot be described, the signal says that there was one.
+-- Runs around each command. No error leaves it: if a change cannot be described, the signal says that there was one.
 CREATE OR REPLACE FUNCTION millrace.follow_schema() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' SET jit = off SET enable_seqscan = off SET max_parallel_workers_per_gather = 0
 SET plan_cache_mode = force_generic_plan SET client_min_messages = warning SET row_security = off SET quote_all_identifiers = off
 SET standard_conforming_strings = on SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET TimeZone = UTC SET extra_float_digits = 3
 SET bytea_output = hex SET lc_monetary = 'C' AS $millrace$
 DECLARE
-    caller text := coalesce(current_setting('millrace.caller', true), '');
-    noted jsonb;
+    sealed text := current_setting('millrace.noted', true);
+    noted jsonb := '{}';
+    publishes boolean := current_setting('millrace.caller', true) IS DISTINCT FROM 'capture';
     statement text;
     capture record;
     named record;
     roots record;
+    released record;
     target oid;
-    joined jsonb := '{}';
+    moves jsonb := '[]';
     signal jsonb;
     place tid;
     command cid;
 BEGIN
-    IF caller = 'trigger' OR tg_tag ~ 'PUBLICATION|SUBSCRIPTION' OR NOT EXISTS (SELECT FROM millrace.captures()) THEN
+    IF tg_tag ~ 'PUBLICATION|SUBSCRIPTION' OR NOT EXISTS (SELECT FROM millrace.captures()) THEN
         RETURN;
     END IF;
-    noted := coalesce(nullif(current_setting('millrace.noted', true), ''), '{}');
-    GET DIAGNOSTICS statement = PG_CONTEXT;
-    statement := concat(statement, ' ', current_query());
+    IF sealed <> '' AND left(sealed, 64) = millrace.seal(substr(sealed, 65)) THEN
+        noted := substr(sealed, 65);
+    END IF;
+    IF noted ? 'busy' THEN
+        RETURN;
+    ELSIF tg_tag = 'ALTER TABLE' THEN
+        GET DIAGNOSTICS statement = PG_CONTEXT;
+        statement := concat(statement, ' ', current_query());
+    END IF;
 
     IF tg_event = 'ddl_command_start' THEN
-        -- PostgreSQL refuses SET UNLOGGED for a published table, and does not say here which table is meant.
-        -- Those that stay logged are put back after the command.
-        IF statement ~* 'set\s+unlogged' THEN
-            FOR named IN SELECT c.oid, objects FROM millrace.captures() JOIN pg_publication_rel ON prpubid = id JOIN pg_class c ON c.oid = prrelid
-                WHERE relname <> objects AND pg_has_role(session_user, relowner, 'MEMBER') AND EXISTS (
-                    SELECT FROM regexp_matches(statement, '("(?:[^"]|"")+"|[^\s".]+)\s+set\s+unlogged', 'gi') word
-                    WHERE lower(word[1]) = relname OR word[1] = '"' || replace(relname, '"', '""') || '"')
-            LOOP
-                EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', named.objects, named.oid::regclass);
-                noted := noted || jsonb_build_object('tables', coalesce(noted -> 'tables', '[]') || to_jsonb(named.oid::int8));
-            END LOOP;
+        IF statement ~* 'unlogged' THEN
+            PERFORM millrace.note(noted || jsonb_build_object('released', millrace.release(statement)));
         END IF;
+        RETURN;
     ELSIF tg_event = 'table_rewrite' THEN
         -- The other reasons leave the values as they are.
         IF pg_event_trigger_table_rewrite_reason() & 6 <> 0 THEN
-            noted := noted || jsonb_build_object('rewritten', coalesce(noted -> 'rewritten', '[]') || to_jsonb(pg_event_trigger_table_rewrite_oid()::int8));
+            PERFORM millrace.note(noted || jsonb_build_object('rewritten',
+                coalesce(noted -> 'rewritten', '[]') || to_jsonb(pg_event_trigger_table_rewrite_oid()::int8)));
         END IF;
+        RETURN;
     ELSIF tg_event = 'sql_drop' THEN
-        noted := noted || (SELECT jsonb_strip_nulls(jsonb_build_object(
-            'dropped', jsonb_agg(jsonb_build_object('key', ARRAY[classid::int8, objid::int8, objsubid], 'original', original,
+        PERFORM millrace.note(noted || jsonb_build_object(
+            'dropped', jsonb_agg(jsonb_strip_nulls(jsonb_build_object('key', ARRAY[classid::int8, objid::int8, objsubid], 'original', original,
                 'index', CASE object_type WHEN 'index' THEN jsonb_build_object('schema', schema_name, 'name', object_name) END,
-                'table', CASE WHEN object_type IN ('table', 'table column', 'table constraint', 'default value')
+                'table', CASE WHEN object_type IN ('table', 'view', 'materialized view', 'table column', 'table constraint', 'default value')
                     THEN jsonb_build_object('schema', address_names[1], 'name', address_names[2]) END,
-                'signature', CASE classid WHEN 'pg_proc'::regclass THEN format('(%s)', array_to_string(address_args, ', ')) END)),
+                'signature', CASE classid WHEN 'pg_proc'::regclass THEN format('(%s)', array_to_string(address_args, ', ')) END))),
             'lost_index', bool_or(object_type = 'index' AND tg_tag <> 'DROP TABLE')))
-            FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary AND coalesce(schema_name, '') NOT IN ('millrace', 'pg_toast')
-                AND classid <> 'pg_publication_rel'::regclass);
-    END IF;
-    IF tg_event <> 'ddl_command_end' THEN
-        PERFORM set_config('millrace.noted', noted::text, true);
+        FROM pg_event_trigger_dropped_objects() WHERE NOT is_temporary AND coalesce(schema_name, '') NOT IN ('millrace', 'pg_toast')
+            AND classid <> 'pg_publication_rel'::regclass AND coalesce(address_names[1], '') !~ '^pg_temp'
+        HAVING count(*) > 0;
         RETURN;
     END IF;
 
     SELECT array_agg(classid) AS classes, array_agg(objid) AS ids, array_agg(concat_ws(' ', classid, objid, objsubid)) AS keys,
         bool_and(in_extension) AS in_extension, count(*) FILTER (WHERE schema_name IS DISTINCT FROM 'pg_temp') AS lasting
     INTO named FROM pg_event_trigger_ddl_commands();
-    IF named.in_extension AND tg_tag !~ 'EXTENSION' OR named.lasting = 0 AND noted = '{}' AND tg_tag <> 'DROP OWNED' THEN
+    IF named.in_extension AND tg_tag !~ 'EXTENSION' OR named.lasting = 0 AND noted - 'since' = '{}' AND tg_tag <> 'DROP OWNED' THEN
         RETURN;
     END IF;
-    PERFORM set_config('millrace.noted', '', true), set_config('millrace.caller', 'trigger', true);
-    signal := jsonb_build_object('command', tg_tag) || (noted - 'tables' - 'lost_index');
+    PERFORM millrace.note('{"busy": true}');
+    FOR released IN SELECT c.oid::regclass AS name, publication
+        FROM jsonb_to_recordset(noted -> 'released') AS it (id oid, publication text) JOIN pg_class c ON c.oid = id AND relpersistence = 'p'
+    LOOP
+        EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', released.publication, released.name);
+    END LOOP;
+    signal := jsonb_strip_nulls(jsonb_build_object('command', tg_tag, 'dropped', noted -> 'dropped', 'rewritten', noted -> 'rewritten'));
     SELECT NULL::oid[] AS classes, NULL::oid[] AS ids INTO roots;
     BEGIN
         SELECT * INTO roots FROM millrace.touched(tg_tag, statement, named.classes, named.ids, ARRAY(
-            SELECT jsonb_array_elements_text(coalesce(noted -> 'tables', '[]') || coalesce(noted -> 'rewritten', '[]'))::oid
+            SELECT jsonb_array_elements_text(noted -> 'rewritten')::oid
             UNION SELECT c.oid FROM millrace.captures() JOIN pg_publication_rel ON prpubid = id JOIN pg_class c ON c.oid = prrelid
             WHERE (noted -> 'lost_index')::boolean AND NOT :identified),
-            coalesce(nullif(current_setting('millrace.since', true), '')::int8, 0));
-        IF statement ~* 'replica\s+identity\s+full' AND caller = '' AND tg_tag = 'ALTER TABLE' THEN
+            coalesce((noted ->> 'since')::int8, 0));
+        IF publishes AND statement ~* 'replica\s+identity\s+full' THEN
             -- It is now the user's own choice.
             DELETE FROM millrace.replica_identities USING pg_class c WHERE c.oid = relation AND relation = ANY (named.ids) AND relreplident = 'f';
         END IF;
-        FOR capture IN SELECT * FROM millrace.captures() WHERE caller = '' LOOP
+        FOR capture IN SELECT * FROM millrace.captures() WHERE publishes LOOP
             FOR target IN SELECT id FROM unnest(roots.classes, roots.ids) AS root (class, id) WHERE class = 'pg_class'::regclass LOOP
-                BEGIN
-                    IF millrace.publish(capture, target) THEN
-                        joined := joined || jsonb_build_object(capture.id, coalesce(joined -> capture.id::text, '[]') || to_jsonb(target::int8));
-                    END IF;
-                -- Another transaction holds the publication. Capture adds the table later, and loads it.
-                EXCEPTION WHEN OTHERS THEN NULL;
-                END;
+                moves := moves || jsonb_build_object('publication', capture.id::int8, 'id', target::int8, 'move', millrace.publish(capture, target));
             END LOOP;
         END LOOP;
-        signal := signal || jsonb_build_object('objects', millrace.describe(roots.classes, roots.ids, lower(tg_tag) || named.keys));
     EXCEPTION WHEN OTHERS THEN
-        joined := '{}';
         signal := signal || jsonb_build_object('undescribed', SQLERRM);
     END;
-    PERFORM set_config('millrace.caller', caller, true);
-    IF signal -> 'objects' = '[]' AND NOT signal ? 'dropped' THEN
-        RETURN;
-    END IF;
-
     BEGIN
+        signal := signal || jsonb_build_object('objects', millrace.describe(roots.classes, roots.ids, lower(tg_tag) || named.keys));
+        IF signal -> 'objects' = '[]' AND NOT signal ?| '{dropped,undescribed}' THEN
+            PERFORM millrace.note(jsonb_build_object('since', noted -> 'since'));
+            RETURN;
+        END IF;
+        IF current_setting('transaction_isolation') !~ 'committed' THEN
+            signal := signal || '{"undescribed": "its snapshot may hide what others have changed"}';
+        END IF;
         -- Capture signals no list of tables while this transaction is open, since the list would be stale.
         PERFORM pg_advisory_xact_lock_shared(:routes_lock);
-    EXCEPTION WHEN lock_not_available THEN
+    EXCEPTION WHEN OTHERS THEN
         signal := signal || jsonb_build_object('undescribed', SQLERRM);
     END;
+
     FOR capture IN SELECT * FROM millrace.captures() LOOP
         EXECUTE format('INSERT INTO millrace.%I (signal) VALUES ($1) RETURNING ctid, cmin', capture.objects) INTO place, command
         USING jsonb_build_object('schema', signal || (
+            WITH moved AS (SELECT id, move FROM jsonb_to_recordset(moves) AS it (publication oid, id int8, move text) WHERE publication = capture.id)
             SELECT jsonb_build_object(
-                'empty', coalesce(jsonb_agg(DISTINCT id) FILTER (WHERE pg_relation_size(id::oid) = 0), '[]'),
-                'joined', coalesce(joined -> capture.id::text, '[]'),
+                'joined', ARRAY(SELECT id FROM moved WHERE move = 'joined'), 'left', ARRAY(SELECT id FROM moved WHERE move = 'left'),
+                'empty', ARRAY(SELECT id FROM (SELECT id FROM moved WHERE move = 'joined' UNION SELECT jsonb_array_elements_text(noted -> 'rewritten')::int8)
+                    AS unseen WHERE pg_relation_size(id::oid) = 0),
                 'published', ARRAY(SELECT prrelid::int8 FROM pg_publication_rel WHERE prpubid = capture.id AND prrelid = ANY (ARRAY(
-                    SELECT jsonb_path_query(signal, '$.objects[*].detail.table.table.id')::int8::oid))))
-            FROM (SELECT value::int8 FROM jsonb_array_elements(coalesce(noted -> 'rewritten', '[]') || coalesce(joined -> capture.id::text, '[]'))) AS unseen (id)))::text;
+                    SELECT jsonb_path_query(signal, '$.objects[*].detail.table.table.id')::int8::oid))))))::text;
         EXECUTE format('DELETE FROM millrace.%I WHERE ctid = $1', capture.objects) USING place;
-        PERFORM set_config('millrace.since', command::text, true);
     END LOOP;
+    PERFORM millrace.note(jsonb_build_object('since', command::text));
 EXCEPTION WHEN OTHERS THEN
     RAISE WARNING 'Millrace could not record this schema change: %', SQLERRM USING HINT = 'Run millrace load to bring its destinations in line.';
 END $millrace$;
 
-REVOKE ALL ON FUNCTION millrace.is_own, millrace.captures, millrace.publish, millrace.touched, millrace.describe, millrace.follow_schema FROM PUBLIC;
+REVOKE ALL ON FUNCTION :functions FROM PUBLIC;
 
 -- Their names put them before others' triggers, which may run commands of their own.
 DO $$ DECLARE event text; BEGIN
+    SET LOCAL client_min_messages = warning;
     FOREACH event IN ARRAY ARRAY['ddl_command_start', 'table_rewrite', 'sql_drop', 'ddl_command_end'] LOOP
         EXECUTE pg_catalog.format('DROP EVENT TRIGGER IF EXISTS _millrace_%1$s;
             CREATE EVENT TRIGGER _millrace_%1$s ON %1$s %2$s EXECUTE FUNCTION millrace.follow_schema();

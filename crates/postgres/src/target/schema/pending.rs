@@ -8,7 +8,7 @@ use millrace_model::{
 use millrace_schedule::Ledger;
 
 use super::{
-    plan::{Known, State, create_step, pending_in_order},
+    plan::{Known, Record, State, create_step, pending_in_order},
     records::{DEFAULT_GRANTS, among},
     run::{Run, statement_fault},
 };
@@ -38,6 +38,10 @@ impl Target {
                 .get(*key)
                 .is_some_and(|it| matches!(it.object.kind, Kind::Constraint | Kind::Index) && it.since <= snapshot)
         });
+        // A parent's checks would reach children that are still being filled.
+        let has_children =
+            format!("EXISTS (SELECT FROM pg_inherits WHERE inhparent = to_regclass({}))", literal(&name.sql()));
+        let keys = if self.holds(Some(&has_children)).await? { Vec::new() } else { keys };
         let notes = self.create_pending(keys).await?;
         self.analyze(&name.sql()).await?;
         Ok(notes)
@@ -148,38 +152,48 @@ impl Target {
         known: &mut Known,
         position: Position,
     ) -> Result<()> {
+        // Those that inherit a check lose it with their parent, so they are only noted.
         let query = format!(
-            "WITH loaded AS (SELECT id FROM unnest({0}) id UNION SELECT pg_partition_ancestors(id) FROM unnest({0}) id)
-             SELECT nspname, relname, conname, pg_get_constraintdef(k.oid)
-             FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_namespace n ON n.oid = relnamespace
-             WHERE (contype = 'f' AND NOT {1} AND conparentid = 0 OR contype = 'c' AND NOT convalidated AND coninhcount = 0)
-                 AND (conrelid IN (TABLE loaded) OR confrelid IN (TABLE loaded))",
+            "WITH RECURSIVE loaded AS (SELECT id FROM unnest({0}) id UNION SELECT pg_partition_ancestors(id) FROM unnest({0}) id),
+             aside (id, name, is_root) AS (
+                 SELECT conrelid, conname, true FROM pg_constraint
+                 WHERE (contype = 'f' AND NOT {1} AND conparentid = 0 OR contype = 'c' AND NOT convalidated AND coninhcount = 0)
+                     AND (conrelid IN (TABLE loaded) OR confrelid IN (TABLE loaded))
+                 UNION SELECT inhrelid, name, false FROM aside JOIN pg_inherits ON inhparent = id
+                 JOIN pg_constraint ON conrelid = inhrelid AND conname = name AND contype = 'c' AND coninhcount > 0)
+             SELECT nspname, relname, conname, pg_get_constraintdef(k.oid), is_root FROM aside
+             JOIN pg_constraint k ON conrelid = id AND conname = name JOIN pg_class c ON c.oid = id JOIN pg_namespace n ON n.oid = relnamespace",
             classes(tables),
             self.replica
         );
         for row in self.text_rows(&query).await.doing("list the destination's constraints")? {
-            let [schema, table, name, definition] = &row[..] else { continue };
+            let [schema, table, name, definition, is_root] = &row[..] else { continue };
             let table = TableName::new(schema, table);
             let alter =
                 |what: &str| format!("ALTER TABLE {} {what} CONSTRAINT {}", table.sql(), quote_identifier(name));
-            let drop = alter("DROP");
-            self.client
-                .batch_execute(&drop)
-                .await
-                .map_err(|error| statement_fault(&error.into(), &drop, "Let Millrace's role own the table."))?;
+            let (drop, add) = (alter("DROP"), format!("{} {definition}", alter("ADD")));
             self.fetch(known, &[among("name", [name])]).await?;
-            let own = known.all().map(|record| &record.object).find(|object| {
-                matches!(object.kind, Kind::Constraint | Kind::ForeignKey)
-                    && object.name == *name
-                    && known.state(object.key) == Some(State::Present)
-                    && known.whole(object).is_some_and(|whole| known.table_name(whole) == table)
-            });
-            let add = format!("{} {definition}", alter("ADD"));
-            match own.map(|object| object.key) {
-                Some(key) => known.edit(key, |record| {
-                    (record.state, record.since, record.object.definition) = (State::Pending, position, Some(add));
-                }),
-                None => self.record_step(&table, &add).await?,
+            let is_it = |record: &&Record| {
+                matches!(record.object.kind, Kind::Constraint | Kind::ForeignKey)
+                    && !matches!(record.state, State::Kept | State::Absent)
+                    && record.object.name == *name
+                    && known.whole(&record.object).is_some_and(|whole| known.table_name(whole) == table)
+            };
+            let own = known.all().find(is_it).map(|record| record.object.key);
+            if let Some(key) = own {
+                known.edit(key, |record| {
+                    (record.state, record.since, record.object.definition) =
+                        (State::Pending, position, Some(add.clone()));
+                });
+            }
+            if is_root == "t" {
+                let refused = |error: tokio_postgres::Error| {
+                    statement_fault(&error.into(), &drop, "Let Millrace's role own the table.")
+                };
+                self.client.batch_execute(&drop).await.map_err(refused)?;
+                if own.is_none() {
+                    self.record_step(&table, &add).await?;
+                }
             }
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Runs the steps of a plan in the open transaction.
 
-use millrace_model::{Fault, Result};
+use millrace_model::{Fault, Result, printable};
 
 use super::plan::{Statement, Step, Treatment};
 use crate::{Explain, error::DbError, sql::list, target::Target};
@@ -77,6 +77,7 @@ impl Target {
             let execute = async {
                 self.client.batch_execute(sql).await.map_err(|error| statement_fault(&error.into(), sql, BY_HAND))
             };
+            tracing::debug!("{}: {:?}: {}", self.stream.name, step.treatment, printable(&shown(sql)));
             run.count += 1;
             match step.treatment {
                 Treatment::Stop => run.held.push(shown(sql)),

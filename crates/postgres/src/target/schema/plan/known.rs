@@ -71,7 +71,7 @@ impl Known {
         self.get(key).map(|record| record.state)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Record> {
+    pub fn all(&self) -> impl Iterator<Item = &Record> + Clone {
         self.records.values()
     }
 

@@ -14,7 +14,7 @@ pub fn create_step(
 ) -> Step {
     let exists = known.exists(object);
     let only_if = match object.kind {
-        Kind::Table | Kind::Column => None,
+        Kind::Table | Kind::Column | Kind::Constraint => None,
         Kind::Index | Kind::Sequence if object.definition.is_none() => exists,
         _ => exists.map(|exists| format!("NOT ({exists})")),
     };

@@ -52,16 +52,25 @@ impl Writer<'_> {
         statements
     }
 
+    /// The table may have it already, from a parent and perhaps not validated, or may have its index.
     fn add_constraint(&self, object: &Object) -> Vec<Statement> {
-        let anew = object.definition.iter().map(Statement::new);
-        let Some(Detail::Constraint { key: Some(key), timing, .. }) = &object.detail else { return anew.collect() };
-        let (alter, name) = (self.known.alter_whole(object), self.known.name(object));
-        let index = self.known.exists(&Object { kind: Kind::Index, ..object.clone() });
-        let of_index = Statement::new(format!("{alter} ADD CONSTRAINT {name} {key} USING INDEX {name} {timing}"));
-        [of_index.only_if(index.clone())]
-            .into_iter()
-            .chain(anew.map(|statement| statement.unless(index.clone())))
-            .collect()
+        let (Some(Detail::Constraint { key, timing, valid }), Some(sql)) = (&object.detail, &object.definition) else {
+            return Vec::new();
+        };
+        let (alter, name, exists) =
+            (self.known.alter_whole(object), self.known.name(object), self.known.exists(object).unwrap_or_default());
+        let index = self.known.exists(&Object { kind: Kind::Index, ..object.clone() }).unwrap_or_default();
+        let of_index = key.as_ref().map(|key| {
+            Statement::new(format!("{alter} ADD CONSTRAINT {name} {key} USING INDEX {name} {timing}"))
+                .only_if(format!("{index} AND NOT {exists}"))
+        });
+        let (table, own) = (literal(&self.known.whole_name(object)), literal(&object.name));
+        let is_doubtful = format!(
+            "(SELECT NOT convalidated FROM pg_constraint WHERE conrelid = to_regclass({table}) AND conname = {own})"
+        );
+        let validate = (*valid && key.is_none())
+            .then(|| Statement::new(format!("{alter} VALIDATE CONSTRAINT {name}")).only_if(is_doubtful));
+        [of_index, validate, Some(Statement::new(sql).unless(exists))].into_iter().flatten().collect()
     }
 
     /// The object has its new name already. `emptied` says that its table has no rows.
