@@ -49,6 +49,7 @@ impl Target {
 
     /// Creates all else, once every table stands where the stream does. Returns notes.
     pub(in crate::target) async fn finish_tables(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+        self.run_recorded_steps(None).await?;
         let mut known = Known::default();
         self.fetch(&mut known, &[PENDING.into()]).await?;
         let needs: Vec<Key> = known.all().flat_map(|record| record.object.needs.clone()).collect();
@@ -66,7 +67,6 @@ impl Target {
         let roots = parents.filter(|parent| parent.table().is_some_and(|table| table.depth == 0));
         let roots: std::collections::BTreeSet<String> = roots.map(|root| known.name(root)).collect();
         let notes = self.create_pending(keys).await?;
-        self.run_recorded_steps(None).await?;
         // Autovacuum never analyzes a partitioned table.
         for root in roots {
             self.analyze(&root).await?;
