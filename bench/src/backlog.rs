@@ -70,7 +70,7 @@ pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
     field.iter().for_each(|(name, _, laps)| report(name, laps, changes, own));
 }
 
-fn report(name: &str, laps: &[Lap], changes: u64, millrace_seconds: f64) {
+pub fn report(name: &str, laps: &[Lap], changes: u64, millrace_seconds: f64) {
     let [least, seconds, most] = [0.0, 0.5, 1.0].map(|share| quantile(laps.iter().map(|lap| lap.seconds), share));
     println!(
         "  {name}: median {seconds:.2} s ({least:.2} to {most:.2}), {:.0} rows a second, {:.2} times Millrace's time",

@@ -6,6 +6,7 @@ mod hops;
 mod latency;
 mod resources;
 mod restart;
+mod rules;
 mod stage;
 mod usage;
 mod workload;
@@ -16,11 +17,12 @@ use workload::{INSERTS, LARGE, PGBENCH, SYSBENCH, WIDE};
 
 type Benchmark = fn(&Stage);
 
-const BENCHMARKS: [(&str, Benchmark); 11] = [
+const BENCHMARKS: [(&str, Benchmark); 12] = [
     ("pgbench", |stage| backlog::race(stage, &PGBENCH, &Peer::ALL)),
     ("inserts", |stage| backlog::race(stage, &INSERTS, &Peer::ALL)),
     ("sysbench", |stage| backlog::race(stage, &SYSBENCH, &Peer::ALL)),
     ("wide", |stage| backlog::race(stage, &WIDE, &Peer::ALL)),
+    ("rules", rules::run),
     ("latency", latency::run),
     ("large", |stage| backlog::race(stage, &LARGE, &[Peer::Builtin])),
     ("growth", resources::growth),

@@ -42,14 +42,14 @@ pub fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }
 
-/// One subscription, `bench`, to these destinations.
+/// One subscription, `bench`, to these destinations. More of its keys may follow.
 pub fn definitions(source: &Database, urls: &[String]) -> String {
     let agents = setting::<u8>("AGENTS").map(|agents| format!(", agents = {agents}")).unwrap_or_default();
     let names: Vec<String> = (0..urls.len()).map(|number| format!("d{number}")).collect();
     let destinations =
         names.iter().zip(urls).map(|(name, url)| format!("destinations.{name} = {{ url = '{url}'{agents} }}\n"));
     format!(
-        "sources.s.url = '{}'\n{}subscriptions.bench = {{ source = 's', destinations = {names:?} }}",
+        "sources.s.url = '{}'\n{}[subscriptions.bench]\nsource = 's'\ndestinations = {names:?}\n",
         source.url(),
         destinations.collect::<String>()
     )

@@ -20,10 +20,15 @@ pub struct Millrace {
 impl Millrace {
     /// The store is in the target, but stays near if that is a `round_trip` away.
     pub fn enter(stage: &Stage, source: &Database, round_trip: Option<Duration>) -> Self {
+        Self::defined(stage, |target| {
+            let proxy = round_trip.map(|round_trip| DelayingProxy::start(target.server.0.port, round_trip));
+            definitions(source, &[proxy.map_or(target.url(), |proxy| proxy.url(&target.url()))])
+        })
+    }
+
+    pub fn defined(stage: &Stage, definitions: impl FnOnce(&Database) -> String) -> Self {
         let target = stage.targets.database();
-        let proxy = round_trip.map(|round_trip| DelayingProxy::start(target.server.0.port, round_trip));
-        let url = proxy.map_or(target.url(), |proxy| proxy.url(&target.url()));
-        let deployment = stage.deploy(&target, &definitions(source, &[url]), &[]);
+        let deployment = stage.deploy(&target, &definitions(&target), &[]);
         Self { deployment, target, broker: stage.kafka.0.pid() }
     }
 }

@@ -107,6 +107,7 @@ fn advance_slot(source: &Database, slot: &str, to: &str) {
 /// A new target with the source's tables and rows.
 fn copy(stage: &Stage, source: &Database) -> Database {
     let target = stage.targets.database();
-    target.sql(&output(source.program("pg_dump").args(["--exclude-schema=millrace", "--no-publications"])));
+    // Naming the tables leaves out Millrace's event triggers.
+    target.sql(&output(source.program("pg_dump").arg("--table=public.*").arg("--no-publications")));
     target
 }

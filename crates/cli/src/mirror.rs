@@ -5,7 +5,7 @@ use millrace_control::Control;
 use millrace_model::{
     Secrets,
     definitions::{Definitions, Destination, Source, Subscription},
-    report::Inquiry,
+    report::{Inquiry, Wish},
 };
 use millrace_postgres::Server;
 use millrace_store::{CapturePlan, Scope, Store};
@@ -66,6 +66,7 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
         sources: [(SOURCE.into(), source)].into(),
         destinations: [(TARGET.into(), target)].into(),
         subscriptions: [(SUBSCRIPTION.into(), subscription)].into(),
+        ..Definitions::default()
     })
 }
 
@@ -79,7 +80,11 @@ async fn examine(args: &MirrorArgs, definitions: &Definitions, secrets: &dyn Sec
         source: SOURCE.into(),
         settings: definitions.sources[SOURCE].clone(),
         objects: None,
-        subscriptions: vec![(SUBSCRIPTION.into(), definitions.subscriptions[SUBSCRIPTION].selection())],
+        subscriptions: vec![Wish {
+            subscription: SUBSCRIPTION.into(),
+            selection: definitions.subscriptions[SUBSCRIPTION].selection(),
+            ..Wish::default()
+        }],
     };
     let look = async || {
         let inspection = millrace_capture::inspect(&inquiry, secrets).await;

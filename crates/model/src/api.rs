@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::{
     ConflictRecord, Pattern,
     definitions::{Difference, Invalid},
-    report::{LoadProgress, Phase},
+    report::{Counts, LoadProgress, Phase},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +74,9 @@ pub struct StreamStatus {
     pub load: Option<LoadProgress>,
     pub tables: Vec<TableStatus>,
     pub warnings: Vec<String>,
+    /// What it would have delivered, if it is a dry run.
+    #[serde(default)]
+    pub dry_run: Option<Counts>,
 }
 
 impl StreamStatus {

@@ -11,7 +11,16 @@ pub struct Shape {
     pub name: TableName,
     /// The source logs whole old rows, so `identifies` says nothing about a key.
     pub full_identity: bool,
+    pub omissions: Omissions,
     pub columns: Vec<ShapeColumn>,
+}
+
+/// How a table at the destination differs from the source's because a rule holds changes back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Omissions {
+    /// It may have rows that the source has not, which a new row of the same key replaces.
+    pub keeps_rows: bool,
+    pub lacks_rows: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

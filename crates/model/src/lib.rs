@@ -1,6 +1,7 @@
 //! The words that every other crate uses. No I/O.
 
 pub mod api;
+pub mod binding;
 mod change;
 mod conflict;
 pub mod definitions;
@@ -15,12 +16,12 @@ mod signal;
 mod url;
 pub mod varint;
 
-pub use change::{Change, Op, Row, RowWriter, Shape, ShapeColumn, Value};
+pub use change::{Change, Omissions, Op, Row, RowWriter, Shape, ShapeColumn, Value};
 pub use conflict::{Conflict, ConflictKind, ConflictRecord, Resolution};
 pub use fault::{Fault, Result, Severity, printable};
 pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};
-pub use name::{Pattern, Selection, TableName, TableRef, quote_identifier};
+pub use name::{Pattern, Selection, TableName, TableRef, Target, quote_identifier};
 pub use position::{Cursor, Lsn, Position};
-pub use signal::{Passthrough, Route, Signal};
+pub use signal::{Passthrough, Route, RuleFailure, Signal};
 pub use url::{Secrets, Url};

@@ -1,9 +1,11 @@
 //! Table names, and the patterns that select them.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
+
+use crate::binding::Binding;
 
 pub fn quote_identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -50,6 +52,15 @@ pub struct TableRef {
     /// The tables of which this is a partition.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<TableName>,
+    /// Its rule in the subscription whose table it is here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub binding: Option<Arc<Binding>>,
+}
+
+impl TableRef {
+    pub fn named(id: u32, name: TableName) -> Self {
+        Self { id, name, ancestors: Vec::new(), binding: None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -199,6 +210,50 @@ impl From<Pattern> for String {
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
+    }
+}
+
+/// Where a table goes: `schema.table`, or `schema.*` to keep its own name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Target {
+    schema: String,
+    name: Option<String>,
+}
+
+impl Target {
+    pub fn of(&self, own: &TableName) -> TableName {
+        TableName::new(&self.schema, self.name.as_ref().unwrap_or(&own.name))
+    }
+
+    pub fn schema_only(self) -> Self {
+        Self { name: None, ..self }
+    }
+}
+
+impl TryFrom<String> for Target {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let Pattern { schema, table, .. } = text.parse()?;
+        let plain = |part: &Part| match part {
+            Part::Exact(name) => Some(name.clone()),
+            Part::Wild(wild) => Some(wild.to_string()).filter(|name| !name.contains(['*', '?'])),
+        };
+        let fits = |name: &String| (1..=63).contains(&name.len());
+        match (plain(&schema).filter(|schema| fits(schema) && schema != "millrace"), plain(&table)) {
+            (Some(schema), name) if name.as_ref().map_or(table.like() == "%", fits) => Ok(Self { schema, name }),
+            _ => Err(format!("{text:?} is no target: write sales.orders or sales.*, with names of at most 63 bytes")),
+        }
+    }
+}
+
+impl From<Target> for String {
+    fn from(target: Target) -> String {
+        match target.name {
+            Some(name) => TableName::new(target.schema, name).to_string(),
+            None => TableName::new(target.schema, "").to_string() + "*",
+        }
     }
 }
 

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Id, Position, Selection, TableRef, definitions::Source};
+use crate::{
+    Fault, Id, Op, Position, Selection, TableRef,
+    binding::Shaping,
+    definitions::{Invalid, Source},
+};
 
 /// An operator's standing orders for one stream.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,6 +54,38 @@ pub struct StreamReport {
     pub lost: Option<String>,
     pub load: Option<LoadProgress>,
     pub notes: Vec<String>,
+    pub counts: Option<Counts>,
+}
+
+/// What a dry run would have delivered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub loaded_rows: u64,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+    pub truncates: u64,
+}
+
+impl Counts {
+    pub fn add(&mut self, op: Op) {
+        *match op {
+            Op::Insert => &mut self.inserts,
+            Op::Update => &mut self.updates,
+            Op::Delete => &mut self.deletes,
+            Op::Truncate => &mut self.truncates,
+        } += 1;
+    }
+}
+
+impl std::fmt::Display for Counts {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { loaded_rows, inserts, updates, deletes, truncates } = self;
+        write!(
+            f,
+            "dry run: {loaded_rows} loaded rows, {inserts} inserts, {updates} updates, {deletes} deletes, {truncates} truncates"
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -143,7 +179,16 @@ pub struct Inquiry {
     pub settings: Source,
     /// The name of its slot, publication and signal table, if it already has them.
     pub objects: Option<String>,
-    pub subscriptions: Vec<(String, Selection)>,
+    pub subscriptions: Vec<Wish>,
+}
+
+/// What one subscription asks of its source.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Wish {
+    pub subscription: String,
+    pub selection: Selection,
+    /// With a stand-in for its mask key.
+    pub shaping: Shaping,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -151,6 +196,9 @@ pub struct Inspection {
     /// What would be changed at the source.
     pub changes: Vec<String>,
     pub findings: Vec<Finding>,
+    /// Rules that do not fit their tables.
+    #[serde(default)]
+    pub misfits: Vec<Invalid>,
     /// What does not follow from this source, each with its remedy.
     #[serde(default)]
     pub gaps: Vec<String>,

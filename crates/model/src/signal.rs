@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Id, Selection, TableRef,
+    binding::Shaping,
     schema::{SchemaChange, SequenceValues},
 };
 
@@ -24,6 +25,14 @@ pub enum Signal {
     Redescribe,
     Sequences(SequenceValues),
     Passthrough(Passthrough),
+    /// From the router: the rest of this table's changes in the transaction are missing.
+    Failure(Box<RuleFailure>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RuleFailure {
+    pub table: TableRef,
+    pub cause: String,
 }
 
 /// An operator's SQL.
@@ -45,4 +54,7 @@ pub struct Route {
     /// By this it takes in the tables that schema changes bring. Without it, it hears of no schema change.
     #[serde(default)]
     pub selection: Option<Selection>,
+    /// With a stand-in for its mask key.
+    #[serde(default)]
+    pub shaping: Shaping,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 
-const MASK: &str = "****";
+pub(crate) const MASK: &str = "****";
 const REFERENCE: &str = "${secret:";
 
 /// Looks up the value of `${secret:NAME}`.
@@ -57,7 +57,7 @@ impl Url {
     }
 }
 
-fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
+pub(crate) fn split_reference(text: &str) -> Option<(&str, &str, &str)> {
     let (before, rest) = text.split_once(REFERENCE)?;
     let (name, after) = rest.split_once('}')?;
     let valid = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '-';

@@ -177,7 +177,13 @@ mod tests {
 
     #[test]
     fn what_is_not_held_back_can_overtake_every_earlier_batch() {
-        let shape = Arc::new(Shape { table: 1, name: TableName::new("s", "t"), full_identity: false, columns: vec![] });
+        let shape = Arc::new(Shape {
+            table: 1,
+            name: TableName::new("s", "t"),
+            full_identity: false,
+            omissions: Default::default(),
+            columns: vec![],
+        });
         let (mut overtook, mut held_count) = (0, 0);
         for seed in 0..4000 {
             let (mut rng, full_identity) = (fastrand::Rng::with_seed(seed), seed % 2 == 0);
@@ -227,7 +233,13 @@ mod tests {
     #[test]
     fn tables_are_ordered_as_their_destination_needs() {
         let shapes = [0, 1, 2, 3, 4, 5].map(|table| {
-            Arc::new(Shape { table, name: TableName::new("s", "t"), full_identity: true, columns: vec![] })
+            Arc::new(Shape {
+                table,
+                name: TableName::new("s", "t"),
+                full_identity: true,
+                omissions: Default::default(),
+                columns: vec![],
+            })
         });
         let orders = Orders::from_iter([
             (0, Order::ByTable),

@@ -242,7 +242,13 @@ mod tests {
     }
 
     fn shape() -> Arc<Shape> {
-        Arc::new(Shape { table: 1, name: TableName::new("s", "t"), full_identity: false, columns: vec![] })
+        Arc::new(Shape {
+            table: 1,
+            name: TableName::new("s", "t"),
+            full_identity: false,
+            omissions: Default::default(),
+            columns: vec![],
+        })
     }
 
     /// Changes `table` at random and logs it as the source would. The key is the middle column.

@@ -65,7 +65,7 @@ impl Edit {
         for stream in plan.streams.iter().filter(|stream| old_plan.stream(&stream.id) != Some(stream)) {
             let query = sqlx::query(
                 "INSERT INTO streams SELECT * FROM jsonb_populate_record(NULL::streams, $1::jsonb || '{\"load_attempt\": 0}')
-                 ON CONFLICT (id) DO UPDATE SET selection = excluded.selection, rules = excluded.rules, settings = excluded.settings,
+                 ON CONFLICT (id) DO UPDATE SET selection = excluded.selection, shaping = excluded.shaping, settings = excluded.settings,
                      orders = excluded.orders, revision = excluded.revision, load_fault = excluded.load_fault,
                      ending = excluded.ending, source_cleared = excluded.source_cleared, target_cleared = excluded.target_cleared",
             );

@@ -2,7 +2,8 @@
 
 use millrace_model::{
     Fault, Id, Installation, Result, Selection,
-    definitions::{Destination, Rules, Source},
+    binding::Shaping,
+    definitions::{Destination, Source},
     report::Orders,
 };
 use millrace_postgres::Explain;
@@ -45,7 +46,7 @@ pub struct StreamPlan {
     pub subscription: String,
     pub destination: String,
     pub selection: Selection,
-    pub rules: Rules,
+    pub shaping: Shaping,
     pub settings: Destination,
     pub orders: Orders,
     /// Rises with each change to its settings or orders.
@@ -92,7 +93,7 @@ impl StreamPlan {
             subscription: subscription.into(),
             destination: destination.into(),
             selection,
-            rules: Rules::new(),
+            shaping: Shaping::default(),
             orders: Orders { paused: settings.paused, ..Orders::default() },
             settings,
             revision: 1,

@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! frame       after upto part more  shape-count shape*  transaction*
-//! shape       bytes(table schema name full-identity column*)
+//! shape       bytes(table schema name flags column*)
 //! transaction position sequence committed-at bytes(item*)
 //! item        tag table [bytes(old)] [bytes(new)]  |  SIGNAL bytes(json)
 //! ```
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foldhash::HashMap;
 use millrace_model::{
-    Change, Cursor, Lsn, Op, Position, Row, Shape, ShapeColumn, Signal, TableName,
+    Change, Cursor, Lsn, Omissions, Op, Position, Row, Shape, ShapeColumn, Signal, TableName,
     varint::{put, put_bytes, take, take_bytes},
 };
 
@@ -167,7 +167,8 @@ fn put_shape(out: &mut Vec<u8>, shape: &Shape) {
     put(out, shape.table.into());
     put_bytes(out, shape.name.schema.as_bytes());
     put_bytes(out, shape.name.name.as_bytes());
-    put(out, shape.full_identity.into());
+    let Omissions { keeps_rows, lacks_rows } = shape.omissions;
+    put(out, u64::from(shape.full_identity) | u64::from(keeps_rows) << 1 | u64::from(lacks_rows) << 2);
     for column in &shape.columns {
         put_bytes(out, column.name.as_bytes());
         put(out, column.type_id.into());
@@ -178,12 +179,10 @@ fn put_shape(out: &mut Vec<u8>, shape: &Shape) {
 
 fn read_shape(mut bytes: &[u8]) -> Option<Shape> {
     let input = &mut bytes;
-    let mut shape = Shape {
-        table: take_u32(input)?,
-        name: TableName::new(take_string(input)?, take_string(input)?),
-        full_identity: take(input)? != 0,
-        columns: Vec::new(),
-    };
+    let (table, name, flags) =
+        (take_u32(input)?, TableName::new(take_string(input)?, take_string(input)?), take(input)?);
+    let omissions = Omissions { keeps_rows: flags & 2 != 0, lacks_rows: flags & 4 != 0 };
+    let mut shape = Shape { table, name, full_identity: flags & 1 != 0, omissions, columns: Vec::new() };
     while !input.is_empty() {
         shape.columns.push(ShapeColumn {
             name: take_string(input)?,

@@ -12,7 +12,13 @@ fn at(lsn: u64) -> Position {
 
 fn shape(column: &str) -> Arc<Shape> {
     let column = ShapeColumn { name: column.into(), type_id: 25, type_modifier: -1, identifies: true };
-    Arc::new(Shape { table: 7, name: TableName::new("public", "t"), full_identity: false, columns: vec![column] })
+    Arc::new(Shape {
+        table: 7,
+        name: TableName::new("public", "t"),
+        full_identity: false,
+        omissions: Default::default(),
+        columns: vec![column],
+    })
 }
 
 fn insert(framer: &mut Framer, shape: &Arc<Shape>, value: &[u8]) {

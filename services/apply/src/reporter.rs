@@ -114,6 +114,7 @@ impl Reporter {
                 parts: report.parts,
                 lost: progress.lost.clone(),
                 load,
+                counts: progress.counts,
                 notes: std::mem::take(&mut report.notes),
             };
             standing.request = progress.request;

@@ -11,7 +11,7 @@ use millrace_store::{Lease, Node, StreamPlan};
 use crate::{delivery::Delivery, null::Null, reporter::Reporter};
 
 async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<dyn Sink>> {
-    if stream.settings.url.is_null() {
+    if stream.settings.url.is_null() || stream.shaping.dry_run {
         return Ok(Box::new(Null::new(lease.clone())));
     }
     let server = Server::reach(&Endpoint::new(&stream.settings.url, &*node.secrets)?).await?;
@@ -20,7 +20,8 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         id: stream.id.clone(),
         name: stream.name(),
         selection: stream.selection.clone(),
-        rules: DdlRules::new(stream.settings.ddl, &stream.rules),
+        rules: DdlRules::new(stream.settings.ddl, &stream.shaping.rules),
+        origin: stream.shaping.origin.clone(),
     };
     Ok(Box::new(Target::connect(server, identity, lease.epoch).await?))
 }

@@ -49,7 +49,7 @@ async fn look(inquiry: &Inquiry, secrets: &dyn Secrets) -> Result<Inspection> {
             "the values of these sequences do not follow: {names}. Grant SELECT on them to Millrace's role."
         ))
     }));
-    Ok(Inspection { changes, findings: layout.findings, gaps, fault: None })
+    Ok(Inspection { changes, findings: layout.findings, misfits: layout.misfits, gaps, fault: None })
 }
 
 /// Whether `settings` lead to another database than the one that `capture` has been reading.

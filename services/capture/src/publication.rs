@@ -5,9 +5,10 @@ use std::{
     time::Duration,
 };
 
-use millrace_model::{Id, Result, Selection, Signal, printable};
+use millrace_model::{Id, Result, Signal, printable, report::Wish};
 use millrace_postgres::source::{Outcome, Source, Step};
-use millrace_store::Plan;
+use millrace_rules::without_key;
+use millrace_store::{Plan, StreamPlan};
 
 use crate::state::{Capture, Routed};
 
@@ -16,25 +17,23 @@ pub const LOCK_RETRY: Duration = Duration::from_secs(1);
 /// The subscriptions of one capture that are not ending, each with its streams.
 #[derive(Default, PartialEq)]
 pub struct Wanted {
-    pub subscriptions: Vec<(String, Selection)>,
+    pub subscriptions: Vec<Wish>,
     pub streams: Vec<Vec<Id>>,
 }
 
 impl Wanted {
     pub fn of(plan: &Plan, capture: &Id) -> Self {
-        let mut grouped: BTreeMap<&str, (&Selection, Vec<Id>)> = BTreeMap::new();
+        let mut grouped: BTreeMap<&str, (&StreamPlan, Vec<Id>)> = BTreeMap::new();
         for stream in plan.streams_of(capture).filter(|stream| !stream.ending) {
-            grouped.entry(&stream.subscription).or_insert((&stream.selection, Vec::new())).1.push(stream.id.clone());
+            grouped.entry(&stream.subscription).or_insert((stream, Vec::new())).1.push(stream.id.clone());
         }
-        let (subscriptions, streams) = grouped
-            .into_iter()
-            .map(|(name, (selection, streams))| ((name.to_owned(), selection.clone()), streams))
-            .unzip();
+        let wish = |stream: &StreamPlan| Wish {
+            subscription: stream.subscription.clone(),
+            selection: stream.selection.clone(),
+            shaping: without_key(&stream.shaping),
+        };
+        let (subscriptions, streams) = grouped.into_values().map(|(stream, streams)| (wish(stream), streams)).unzip();
         Self { subscriptions, streams }
-    }
-
-    pub fn selections(&self) -> Vec<&Selection> {
-        self.subscriptions.iter().map(|(_, selection)| selection).collect()
     }
 }
 

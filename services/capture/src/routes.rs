@@ -7,7 +7,7 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use millrace_model::{Id, Result, Route, Signal, printable, schema::SequenceValues};
+use millrace_model::{Result, Route, Signal, printable, schema::SequenceValues};
 use millrace_postgres::source::{Layout, Source, Step};
 use millrace_store::{CapturePlan, Plan, Save};
 
@@ -63,7 +63,7 @@ impl Follower<'_> {
         let has_triggers = self.source.has_triggers().await?;
         let is_served = has_triggers && self.source.is_served_by_triggers().await?;
         if is_served || !has_triggers {
-            self.source.set_selections(has_triggers.then(|| wanted.selections())).await?;
+            self.source.set_selections(has_triggers.then_some(&wanted.subscriptions)).await?;
         }
         let Layout { mut steps, findings, .. } = self.source.layout(&wanted.subscriptions).await?;
         for finding in findings.iter().filter(|finding| !capture.latest_report().findings.contains(finding)) {
@@ -78,7 +78,7 @@ impl Follower<'_> {
         let is_routed = self.signal_routes(&wanted, own.reroutes).await?;
         // Only routes that have their selections let the triggers' signals through.
         if is_routed && has_triggers && !is_served {
-            self.source.set_selections(Some(wanted.selections())).await?;
+            self.source.set_selections(Some(&wanted.subscriptions)).await?;
         }
         capture.lease.recovered().await?;
         let migration = (!is_routed).then(|| "a transaction that changes the source's schema to end".to_owned());
@@ -100,21 +100,24 @@ impl Follower<'_> {
         let Layout { tables, steps, fingerprint, .. } = self.source.layout(&wanted.subscriptions).await?;
         let left: Routed =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
-        let own = wanted.streams.iter().zip(wanted.selections()).zip(tables);
-        let routes = own.map(|((streams, selection), tables)| {
+        let own = wanted.streams.iter().zip(&wanted.subscriptions).zip(tables);
+        let routes = own.map(|((streams, wish), tables)| {
             let pending = tables.iter().any(|table| left.contains(&table.id));
-            Route { streams: streams.clone(), tables, pending, selection: Some(selection.clone()) }
+            Route {
+                streams: streams.clone(),
+                tables,
+                pending,
+                selection: Some(wish.selection.clone()),
+                shaping: wish.shaping.clone(),
+            }
         });
         let latest = (reroutes, routes.collect::<Vec<_>>());
         if self.signalled.as_ref() == Some(&latest) && !self.is_doubted {
             self.owes_routes = false;
             return Ok(true);
         }
-        let outline = |(reroutes, routes): &(u64, Vec<Route>)| -> (u64, Vec<(Vec<Id>, bool, _)>) {
-            (
-                *reroutes,
-                routes.iter().map(|route| (route.streams.clone(), route.pending, route.selection.clone())).collect(),
-            )
+        let outline = |(reroutes, routes): &(u64, Vec<Route>)| {
+            (*reroutes, routes.iter().map(|route| Route { tables: Vec::new(), ..route.clone() }).collect::<Vec<_>>())
         };
         self.owes_routes |= self.signalled.as_ref().map(outline) != Some(outline(&latest));
         let tables = latest.1.iter().flat_map(|route| &route.tables).map(|table| table.id);
@@ -123,7 +126,7 @@ impl Follower<'_> {
             self.capture.lease.save(Save::default().tables(Some(&routed))).await?;
             self.routed = routed;
         }
-        if self.source.signal_routes(latest.1.clone(), &fingerprint).await? {
+        if self.source.signal_routes(latest.1.clone(), &wanted.subscriptions, &fingerprint).await? {
             (self.signalled, self.marked, self.owes_routes, self.is_doubted) = (Some(latest), None, false, false);
         }
         Ok(!self.owes_routes)
@@ -152,7 +155,7 @@ impl Follower<'_> {
         let is_asked = self.marked != Some(own.marker);
         let _sampling = self.capture.sampling.lock().await;
         let (values, locked) = self.source.sample_sequences().await?;
-        let locked = locked.iter().find(|table| wanted.selections().iter().any(|selection| selection.selects(table)));
+        let locked = locked.iter().find(|table| wanted.subscriptions.iter().any(|wish| wish.selection.selects(table)));
         let lock = locked
             .map(|table| printable(&format!("the transaction that holds a lock on {}'s sequence to end", table.name)));
         let mut news = values.clone();

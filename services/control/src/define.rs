@@ -7,8 +7,9 @@ use millrace_model::{
     Id,
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
-    report::{Inquiry, Inspection},
+    report::{Inquiry, Inspection, Wish},
 };
+use millrace_rules::without_key;
 use millrace_store::{CapturePlan, Edit, Overview, Plan, StreamPlan};
 use uuid::Uuid;
 
@@ -23,8 +24,9 @@ impl Control {
     pub async fn define(&self, new: Definitions, options: DefineOptions) -> Result<Defined, Error> {
         let stored = self.store.definitions().await?;
         let merged = stored.merged(new.clone(), options.prune)?;
+        millrace_rules::validate(&merged)?;
         let mut defined = Defined { changes: stored.differences(&merged), ..Defined::default() };
-        self.inspect_sources(&merged, &mut defined).await?;
+        self.inspect_sources(&stored, &merged, &mut defined).await?;
         if !options.dry_run {
             (defined.changes, defined.job) = self.store_definitions(new, options.prune).await?;
         }
@@ -40,6 +42,7 @@ impl Control {
         let overview = self.store.overview().await?;
         let edit = self.store.edit().await?;
         let merged = edit.definitions.merged(new, prune)?;
+        millrace_rules::validate(&merged)?;
         replace(edit, merged, &overview).await
     }
 
@@ -66,8 +69,13 @@ impl Control {
         let plan = self.store.plan().await?;
         let inquiries = sources.filter_map(|source| {
             let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
-            let subscriptions: Vec<_> =
-                own.map(|(name, subscription)| (name.clone(), subscription.selection())).collect();
+            let subscriptions: Vec<_> = own
+                .map(|(name, subscription)| Wish {
+                    subscription: name.clone(),
+                    selection: subscription.selection(),
+                    shaping: without_key(&definitions.shaping(subscription)),
+                })
+                .collect();
             let objects = current_capture(&plan, source).map(|id| self.store.installation.source_objects(&id));
             let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
             Some(Inquiry { source: source.clone(), settings, objects, subscriptions })
@@ -77,17 +85,35 @@ impl Control {
         Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
     }
 
-    async fn inspect_sources(&self, merged: &Definitions, defined: &mut Defined) -> Result<(), Error> {
+    async fn inspect_sources(
+        &self,
+        stored: &Definitions,
+        merged: &Definitions,
+        defined: &mut Defined,
+    ) -> Result<(), Error> {
+        // A rule that has stood may name a column by what it was called then.
+        let is_reruled = |name: &String| {
+            let rules =
+                |definitions: &Definitions| definitions.subscriptions.get(name).map(|own| definitions.shaping(own));
+            rules(stored).map(|shaping| (shaping.rules, shaping.origin))
+                != rules(merged).map(|shaping| (shaping.rules, shaping.origin))
+        };
+        let reruled = merged.subscriptions.iter().filter(|(name, _)| is_reruled(name)).map(|(_, own)| &own.source);
         let touched = defined.changes.iter().filter_map(|change| match change.kind {
             Kind::Source => Some(&change.name),
             Kind::Subscription => Some(&merged.subscriptions.get(&change.name)?.source),
-            Kind::Destination => None,
+            Kind::Destination | Kind::RuleSet => None,
         });
-        for (source, answer) in self.inquire(merged, touched.collect::<BTreeSet<_>>().into_iter()).await? {
+        for (source, answer) in
+            self.inquire(merged, touched.chain(reruled).collect::<BTreeSet<_>>().into_iter()).await?
+        {
             let Some(inspection) = answer else {
                 defined.notes.push(format!("source {source} was not examined: no capture service answered"));
                 continue;
             };
+            if let Some(misfit) = inspection.misfits.iter().find(|misfit| is_reruled(&misfit.name)) {
+                return Err(misfit.clone().into());
+            }
             defined.source_changes.extend(inspection.changes.iter().map(|change| format!("source {source}: {change}")));
             defined.findings.extend(inspection.fault.map(|fault| format!("source {source}: {fault}")));
             defined.findings.extend(
@@ -135,22 +161,20 @@ pub(crate) fn derive_plan(definitions: &Definitions, plan: &mut Plan) -> Vec<Id>
             let new = CapturePlan::new(&subscription.source, definitions.sources[&subscription.source].clone());
             plan.captures.push_mut(new).id.clone()
         });
+        let shaping = definitions.shaping(subscription);
         for destination in &subscription.destinations {
+            // A dry run has delivered nothing, so a stream that stops being one starts afresh.
             let is_it = |stream: &&mut StreamPlan| {
                 !stream.ending
+                    && stream.shaping.dry_run == shaping.dry_run
                     && (&stream.capture, &stream.subscription, &stream.destination) == (&capture, name, destination)
             };
             let stream = match plan.streams.iter_mut().find(is_it) {
                 Some(stream) => stream,
                 None => {
                     let settings = definitions.destinations[destination].clone();
-                    plan.streams.push_mut(StreamPlan::new(
-                        capture.clone(),
-                        name,
-                        destination,
-                        subscription.selection(),
-                        settings,
-                    ))
+                    let new = StreamPlan::new(capture.clone(), name, destination, subscription.selection(), settings);
+                    plan.streams.push_mut(StreamPlan { shaping: shaping.clone(), ..new })
                 }
             };
             if stream.selection != subscription.selection() {
@@ -159,8 +183,8 @@ pub(crate) fn derive_plan(definitions: &Definitions, plan: &mut Plan) -> Vec<Id>
                     (subscription.selection(), stream.revision + 1, None);
                 reselected.insert(capture.clone());
             }
-            if stream.rules != subscription.rules {
-                (stream.rules, stream.revision) = (subscription.rules.clone(), stream.revision + 1);
+            if stream.shaping != shaping {
+                (stream.shaping, stream.revision, stream.load_fault) = (shaping.clone(), stream.revision + 1, None);
             }
             wanted.extend([capture.clone(), stream.id.clone()]);
         }

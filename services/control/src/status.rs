@@ -138,6 +138,7 @@ impl<'a> View<'a> {
             waiting_for: self.waiting_for(),
             load: report.load.clone(),
             tables,
+            dry_run: self.stream.shaping.dry_run.then(|| report.counts.unwrap_or_default()),
             warnings: self.findings(false).chain(&report.notes).cloned().collect(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod clear;
 mod routing;
+mod shaping;
 mod worker;
 
 use std::{
@@ -10,8 +11,10 @@ use std::{
     sync::Arc,
 };
 
+use millrace_model::definitions::{Consolidate, MaskKey};
 use millrace_queue::Queues;
-use millrace_store::{CapturePlan, Node, Plan, Service, Work, supervise};
+use millrace_rules::Consolidator;
+use millrace_store::{CapturePlan, Node, Plan, Service, StreamPlan, Work, supervise};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let (scope, worker_node) = (node.scope.clone(), node.clone());
@@ -23,8 +26,11 @@ pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
             .collect()
     };
     let each = worker::ROUND_BYTES + queues.bytes_per_reader();
+    let of_stream = |stream: &StreamPlan| {
+        worker::STREAM_BYTES + if stream.shaping.consolidate == Consolidate::Off { 0 } else { Consolidator::MOST_BYTES }
+    };
     let needed = |plan: &Plan| {
-        list(plan).iter().map(|work| each + worker::STREAM_BYTES * plan.streams_of(&work.id).count()).sum()
+        list(plan).iter().map(|work| each + plan.streams_of(&work.id).map(of_stream).sum::<usize>()).sum()
     };
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
@@ -53,6 +59,7 @@ fn work(plan: &Plan, capture: &CapturePlan) -> Work {
     capture.revision.hash(&mut hasher);
     for stream in plan.streams_of(&capture.id) {
         (&stream.id, stream.ending, stream.source_cleared && stream.target_cleared).hash(&mut hasher);
+        stream.shaping.mask_key.as_ref().map(MaskKey::as_written).hash(&mut hasher);
     }
     Work {
         id: capture.id.clone(),

@@ -3,12 +3,15 @@
 //! Invariant: the same log in gives the same numbers and content out, because routes change only
 //! at signals in that log. So a restarted router may repeat itself from its checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use millrace_model::{Cursor, Id, Position, Route, Signal, schema::SchemaChange};
+use millrace_model::{Change, Cursor, Id, Position, Route, Signal, TableRef, schema::SchemaChange};
+use millrace_rules::Masker;
 use millrace_wire::{Event, Framer, Header, Item, Piece, Sealed};
 use serde::{Deserialize, Serialize};
+
+use crate::shaping::{Shaper, carry_bindings, follow};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
@@ -29,6 +32,7 @@ pub struct Output {
     /// The commit time of the first transaction numbered since this was last taken.
     pub first_committed_at: Option<i64>,
     framer: Framer,
+    masker: Option<Masker>,
     /// The open transaction takes a number here.
     numbered: bool,
 }
@@ -41,13 +45,23 @@ impl Output {
     }
 }
 
+/// A route at work.
+struct Lane {
+    /// Among the outputs.
+    indexes: Vec<usize>,
+    shaper: Shaper,
+}
+
 pub struct Routing {
     pub outputs: Vec<Output>,
     pub routes: Vec<Route>,
     /// Counts the changes to `routes`.
     pub routes_version: u64,
     cursor: Cursor,
-    by_table: HashMap<u32, Vec<usize>>,
+    /// One for each route.
+    lanes: Vec<Lane>,
+    /// The lanes that take each table, and what it is to them.
+    by_table: HashMap<u32, Vec<(usize, TableRef)>>,
     /// The outputs that the open transaction has reached.
     open: Vec<usize>,
     /// The routes as the open transaction has left them. They are saved only once it is whole.
@@ -56,14 +70,20 @@ pub struct Routing {
 
 impl Routing {
     /// Routes to `streams` alone: any other that a signal names has been removed.
-    pub fn new(epoch: u64, checkpoint: &Checkpoint, routes: Vec<Route>, streams: impl Iterator<Item = Id>) -> Self {
-        let outputs = streams.map(|id| {
+    pub fn new(
+        epoch: u64,
+        checkpoint: &Checkpoint,
+        routes: Vec<Route>,
+        streams: impl Iterator<Item = (Id, Option<Masker>)>,
+    ) -> Self {
+        let outputs = streams.map(|(id, masker)| {
             let Numbered { sequence, position } = checkpoint.streams.get(&id).copied().unwrap_or_default();
             Output {
                 id,
                 sequence,
                 first_committed_at: None,
                 framer: Framer::relaying(epoch, position),
+                masker,
                 numbered: false,
             }
         });
@@ -72,6 +92,7 @@ impl Routing {
             routes: Vec::new(),
             routes_version: 0,
             cursor: checkpoint.cursor,
+            lanes: Vec::new(),
             by_table: HashMap::default(),
             open: Vec::new(),
             next_routes: None,
@@ -92,9 +113,8 @@ impl Routing {
         match event {
             Event::Piece(piece) => self.route(piece),
             Event::Abandon => {
-                if self.next_routes.take().is_some() {
-                    self.set_routes(self.routes.clone());
-                }
+                self.next_routes = None;
+                self.set_routes(self.routes.clone());
                 self.open.drain(..).for_each(|index| self.outputs[index].framer.abandon());
             }
             Event::Progress(cursor) => self.cursor = *cursor,
@@ -112,24 +132,25 @@ impl Routing {
         let header = piece.header;
         for item in piece.items() {
             match item {
-                Item::Change(change) => {
-                    for &index in self.by_table.get(&change.shape.table).into_iter().flatten() {
-                        reach(&mut self.outputs[index], index, &mut self.open, header, true).change(&change);
-                    }
-                }
+                Item::Change(change) => self.route_change(&change, header),
                 Item::Signal(Signal::Routes(mut routes)) => {
                     for route in &mut routes {
-                        if route.pending {
-                            let earlier =
-                                self.routes.iter().find(|old| old.streams.iter().any(|id| route.streams.contains(id)));
-                            route.tables = earlier.map(|old| old.tables.clone()).unwrap_or_default();
-                        } else {
-                            self.signal_route(route, header, &Signal::Tables(route.tables.clone()));
+                        let earlier =
+                            self.routes.iter().find(|old| old.streams.iter().any(|id| route.streams.contains(id)));
+                        match (route.pending, earlier) {
+                            (true, None) => route.tables.clear(),
+                            (true, Some(earlier)) => {
+                                (route.tables, route.shaping) = (earlier.tables.clone(), earlier.shaping.clone())
+                            }
+                            (false, _) => {
+                                earlier.into_iter().for_each(|earlier| carry_bindings(route, earlier));
+                                self.signal_route(route, header, &Signal::Tables(route.tables.clone()));
+                            }
                         }
                     }
                     self.next_routes = Some(routes);
                 }
-                Item::Signal(Signal::Schema(change)) => self.route_schema_change(change, header),
+                Item::Signal(Signal::Schema(change)) => self.route_schema_change(&change, header),
                 Item::Signal(Signal::Passthrough(passthrough)) => {
                     let indexes = self.indexes(&passthrough.streams);
                     self.deliver(&indexes, header, &Signal::Passthrough(passthrough));
@@ -149,26 +170,59 @@ impl Routing {
         }
     }
 
-    /// Rows that follow in the same transaction go by the tables as it leaves them.
-    fn route_schema_change(&mut self, change: Box<SchemaChange>, header: Header) {
-        let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());
-        let mut concerned = Vec::new();
-        for Route { streams, tables, selection, .. } in &mut routes {
-            let Some(selection) = selection.as_ref().filter(|selection| change.concerns(selection, tables)) else {
-                continue;
+    fn route_change(&mut self, change: &Change<'_>, header: Header) {
+        let Self { outputs, lanes, by_table, open, .. } = self;
+        for (lane, table) in by_table.get(&change.shape.table).into_iter().flatten() {
+            let Lane { indexes, shaper } = &mut lanes[*lane];
+            let mut emit = |change: &Change<'_>| {
+                indexes.iter().for_each(|&index| reach(&mut outputs[index], index, open, header, true).change(change))
             };
-            let indexes = self.indexes(streams);
-            for (id, table) in change.tables(selection) {
-                let takers = self.by_table.entry(id).or_default();
-                takers.retain(|index| !indexes.contains(index));
-                takers.extend(indexes.iter().filter(|_| table.is_some()));
-                tables.retain(|own| own.id != id);
-                tables.extend(table.map(|table| table.table.clone()));
+            if let Some(failure) = shaper.shape(table, change, &mut emit) {
+                let signal = Signal::Failure(failure.into());
+                indexes.iter().for_each(|&index| reach(&mut outputs[index], index, open, header, true).signal(&signal));
             }
-            concerned.extend(indexes);
+        }
+    }
+
+    /// Hands on what consolidation has held back.
+    fn flush_lanes(&mut self, header: Header) {
+        let Self { outputs, lanes, open, .. } = self;
+        for Lane { indexes, shaper } in lanes {
+            shaper.flush(&mut |change| {
+                indexes.iter().for_each(|&index| reach(&mut outputs[index], index, open, header, true).change(change))
+            });
+        }
+    }
+
+    /// Rows that follow in the same transaction go by the tables as it leaves them.
+    fn route_schema_change(&mut self, change: &SchemaChange, header: Header) {
+        self.flush_lanes(header);
+        let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());
+        let touched =
+            change.objects.iter().map(|object| object.key.1).chain(change.dropped.iter().map(|dropped| dropped.key.1));
+        let touched: BTreeSet<u32> = touched.collect();
+        for (lane, route) in routes.iter_mut().enumerate() {
+            if !route.selection.as_ref().is_some_and(|selection| change.concerns(selection, &route.tables)) {
+                continue;
+            }
+            let (projected, failures) = follow(route, change);
+            touched
+                .iter()
+                .for_each(|id| _ = self.by_table.get_mut(id).map(|takers| takers.retain(|(taker, _)| *taker != lane)));
+            for table in route.tables.iter().filter(|table| touched.contains(&table.id)) {
+                self.by_table.entry(table.id).or_default().push((lane, table.clone()));
+            }
+            self.lanes[lane].shaper.forget();
+            let indexes = self.lanes[lane].indexes.clone();
+            for signal in failures
+                .into_iter()
+                .map(|failure| Signal::Failure(failure.into()))
+                .chain([Signal::Schema(projected.into())])
+            {
+                self.deliver(&indexes, header, &signal);
+            }
         }
         self.next_routes = Some(routes);
-        self.deliver(&concerned, header, &Signal::Schema(change));
     }
 
     /// For a signal that changes a destination, and so takes a number.
@@ -187,6 +241,7 @@ impl Routing {
     }
 
     fn commit(&mut self, header: Header, resume: Cursor) {
+        self.flush_lanes(header);
         for index in self.open.drain(..) {
             let output = &mut self.outputs[index];
             output.framer.commit();
@@ -207,9 +262,15 @@ impl Routing {
 
     fn set_routes(&mut self, routes: Vec<Route>) {
         self.by_table.clear();
-        for route in &routes {
+        self.lanes.clear();
+        for (lane, route) in routes.iter().enumerate() {
             let indexes = self.indexes(&route.streams);
-            route.tables.iter().for_each(|table| self.by_table.entry(table.id).or_default().extend(&indexes));
+            let masker = indexes.iter().find_map(|index| self.outputs[*index].masker.clone());
+            self.lanes.push(Lane { indexes, shaper: Shaper::new(route, masker) });
+            route
+                .tables
+                .iter()
+                .for_each(|table| self.by_table.entry(table.id).or_default().push((lane, table.clone())));
         }
         self.routes_version += u64::from(self.routes != routes);
         self.routes = routes;
@@ -254,12 +315,19 @@ mod tests {
             streams: vec![id.clone()],
             pending: false,
             selection: None,
-            tables: tables.iter().map(|&id| TableRef { id, name: name.clone(), ancestors: vec![] }).collect(),
+            shaping: Default::default(),
+            tables: tables.iter().map(|&id| TableRef::named(id, name.clone())).collect(),
         };
         let mut framer = Framer::new(1, Position::default());
         for (lsn, table) in (1..).zip([0, 1, 2, 3, 0, 1]) {
             framer.begin(Header { position: Position::new(1, Lsn(lsn)), ..Header::default() });
-            let shape = Arc::new(Shape { table, name: name.clone(), full_identity: false, columns: vec![] });
+            let shape = Arc::new(Shape {
+                table,
+                name: name.clone(),
+                full_identity: false,
+                omissions: Default::default(),
+                columns: vec![],
+            });
             match (table, lsn) {
                 (0, 1) => framer.signal(&Signal::Routes(vec![route(&ids[0], &[1]), route(&ids[1], &[2])])),
                 (0, _) => framer.signal(&Signal::Routes(vec![route(&ids[0], &[1]), route(&ids[1], &[1, 2])])),
@@ -276,9 +344,10 @@ mod tests {
         let ids = [Id::random(), Id::random()];
         let log = log(&ids);
         for (saved_at, crashed_at) in (0..=log.len()).flat_map(|crash| (0..=crash).map(move |saved| (saved, crash))) {
-            let mut first = Routing::new(1, &Checkpoint::default(), vec![], ids.iter().cloned());
+            let mut first = Routing::new(1, &Checkpoint::default(), vec![], ids.iter().map(|id| (id.clone(), None)));
             log[..saved_at].iter().for_each(|event| first.take_in(event));
-            let mut second = Routing::new(2, &first.checkpoint(), first.routes.clone(), ids.iter().cloned());
+            let mut second =
+                Routing::new(2, &first.checkpoint(), first.routes.clone(), ids.iter().map(|id| (id.clone(), None)));
             log[saved_at..crashed_at].iter().for_each(|event| first.take_in(event));
             log[saved_at..].iter().for_each(|event| second.take_in(event));
             let numbers = [0, 1].map(|index| {

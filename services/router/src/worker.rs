@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::future::try_join_all;
 use millrace_model::{Fault, Id, Result, Route, Signal, report::RouterReport};
 use millrace_queue::{Follower, Queues, complete};
+use millrace_rules::Masker;
 use millrace_store::{Lease, Node, Plan, Save, Store};
 use millrace_telemetry::{Counter, Metric};
 use millrace_wire::{Event, Item};
@@ -49,8 +50,10 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
 
     let checkpoint: Checkpoint = lease.checkpoint().await?.unwrap_or_default();
     let routes: Vec<Route> = lease.tables().await?.unwrap_or_default();
-    let routing =
-        Routing::new(lease.epoch, &checkpoint, routes.clone(), streams.iter().map(|stream| stream.id.clone()));
+    // A key that cannot be read fails its rule, and so stops only its own streams.
+    let keyed =
+        streams.iter().map(|stream| (stream.id.clone(), Masker::open(&stream.shaping, &*node.secrets).ok().flatten()));
+    let routing = Routing::new(lease.epoch, &checkpoint, routes.clone(), keyed);
     let follower = Follower::open(&*queues, &log_queue, checkpoint.cursor).await?;
     lease.recovered().await?;
 

@@ -2,6 +2,7 @@
 
 mod database;
 mod deployment;
+mod kafka;
 mod proxy;
 mod server;
 
@@ -13,8 +14,9 @@ use std::{
 
 pub use database::{Database, Postgres, Session};
 pub use deployment::{Deployment, Outcome, Process, SERVICES};
+pub use kafka::{Kafka, Record};
 pub use proxy::DelayingProxy;
-pub use server::{Kafka, Server, free_port, provide};
+pub use server::{Server, free_port, provide};
 
 /// Generous, because it only bounds a failure.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -55,22 +55,3 @@ impl Drop for Server {
         let _ = self.script.wait();
     }
 }
-
-pub struct Kafka(pub Server);
-
-impl Kafka {
-    pub fn start(properties: &[&str]) -> Self {
-        Self(Server::start("kafka", properties))
-    }
-
-    pub fn url(&self) -> String {
-        format!("kafka://127.0.0.1:{}", self.0.port)
-    }
-
-    /// The topics whose names start with `prefix`, as the broker's disk has them.
-    pub fn topics(&self, prefix: &str) -> Vec<String> {
-        let names = self.0.folder.join("data").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
-        let topics = names.filter_map(|name| Some(name.to_str()?.strip_suffix("-0")?.to_owned()));
-        topics.filter(|topic| topic.starts_with(prefix)).collect()
-    }
-}

@@ -17,7 +17,8 @@ pub fn status(status: &Status) {
         let StreamStatus { state, sequence, error, waiting_for, load, .. } = stream;
         let lag = stream.lag_seconds.map_or("unknown".into(), |lag| format!("{lag:.1} s"));
         let waiting = waiting_for.as_ref().map(|what| format!("waiting for {what}"));
-        let detail = error.clone().or(waiting).or(load.as_ref().map(ToString::to_string)).unwrap_or_default();
+        let progress = load.as_ref().map(ToString::to_string).or(stream.dry_run.map(|counts| counts.to_string()));
+        let detail = error.clone().or(waiting).or(progress).unwrap_or_default();
         say(format!("{:width$}  {state:8}  {sequence:>10}  {lag:>9}  {detail}", stream.name()).trim_end());
     }
     for stream in &status.streams {

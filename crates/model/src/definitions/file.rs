@@ -29,6 +29,9 @@ impl Invalid {
         let offset = DeTable::parse(text).ok().and_then(|root| {
             let collection = root.get_ref().get(self.kind.collection())?;
             let definition = collection.get_ref().get(self.name.as_str())?;
+            let rule =
+                self.rule.as_deref().and_then(|pattern| definition.get_ref().get("rules")?.get_ref().get(pattern));
+            let definition = rule.unwrap_or(definition);
             let value = self.key.as_deref().and_then(|key| definition.get_ref().get(key));
             Some(value.unwrap_or(definition).span().start)
         });
@@ -59,7 +62,9 @@ fn at_line(text: &str, offset: usize, message: &str) -> String {
     let number = text.as_bytes().iter().take(offset).filter(|&&byte| byte == b'\n').count();
     let line = mask(text.lines().nth(number).unwrap_or_default().trim());
     let line: String = line.chars().take(LONGEST_SHOWN).collect();
-    let secret_key = line.split_once('=').filter(|(key, _)| key.to_lowercase().contains("pass"));
+    let secret_key = line.split_once('=').filter(|(key, _)| {
+        key.to_lowercase().contains("pass") || line.contains("mask_key") || key.contains("ask") && key.contains("key")
+    });
     let line = secret_key.map_or(line.clone(), |(key, _)| format!("{key}= ****"));
     let pasted = line.chars().find(|c| "“”‘’".contains(*c) || c.is_whitespace() && !c.is_ascii());
     let hint = pasted.map(|c| format!(" (the line has U+{:04X}, which only looks like a space or a quote)", c as u32));

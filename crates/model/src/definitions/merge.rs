@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Definitions, Invalid, Kind};
+use super::{Definitions, Invalid, Kind, MaskKey};
 use crate::Url;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,10 +58,28 @@ impl Definitions {
         for (name, to) in &mut new.destinations {
             unmask(Kind::Destination, name, &mut to.url, self.destinations.get(name).map(|old| &old.url))?;
         }
+        for (name, subscription) in &mut new.subscriptions {
+            let stored = self.subscriptions.get(name);
+            let refusal = |key, message: &str| Err(Invalid::new(Kind::Subscription, name, Some(key), message));
+            if subscription.mask_key.as_ref().is_some_and(MaskKey::is_mask) {
+                subscription.mask_key = stored.and_then(|stored| stored.mask_key.clone());
+                if subscription.mask_key.is_none() {
+                    return refusal("mask_key", "its mask_key is ****; write the key, or ${secret:NAME}");
+                }
+            }
+            // Its rows could no longer be told from other sources'.
+            if stored.is_some_and(|stored| stored.source_column != subscription.source_column && !stored.dry_run) {
+                return refusal(
+                    "source_column",
+                    "source_column cannot change; remove the subscription and its tables, and define it again",
+                );
+            }
+        }
         let mut merged = if prune { Definitions::default() } else { self.clone() };
         merged.sources.extend(new.sources);
         merged.destinations.extend(new.destinations);
         merged.subscriptions.extend(new.subscriptions);
+        merged.rule_sets.extend(new.rule_sets);
         merged.validate()?;
         Ok(merged)
     }
@@ -75,6 +93,7 @@ impl Definitions {
             Kind::Source => each(&self.sources),
             Kind::Destination => each(&self.destinations),
             Kind::Subscription => each(&self.subscriptions),
+            Kind::RuleSet => each(&self.rule_sets),
         }
     }
 

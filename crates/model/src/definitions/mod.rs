@@ -1,6 +1,7 @@
 //! Sources, destinations and subscriptions, as users write them.
 
 mod file;
+mod mask_key;
 mod merge;
 mod rules;
 mod validate;
@@ -10,11 +11,15 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 pub use file::{LARGEST_FILE, explain};
+pub use mask_key::MaskKey;
 pub use merge::{Action, Difference};
-pub use rules::{Ddl, DdlRules, Rule, Rules};
-pub use validate::Invalid;
+pub use rules::{Consolidate, Ddl, DdlRules, Rule, Rules};
+pub use validate::{Invalid, nearest};
 
-use crate::{Pattern, Selection, Url};
+use crate::{
+    Pattern, Selection, Url,
+    binding::{Origin, Shaping},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,6 +30,8 @@ pub struct Definitions {
     pub destinations: BTreeMap<String, Destination>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub subscriptions: BTreeMap<String, Subscription>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rule_sets: BTreeMap<String, Rule>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -66,6 +73,14 @@ pub struct Subscription {
     pub exclude: Vec<Pattern>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub load: LoadMode,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub consolidate: Consolidate,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source_column: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mask_key: Option<MaskKey>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dry_run: bool,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rules: Rules,
 }
@@ -145,8 +160,19 @@ impl Subscription {
     /// Of every table.
     pub fn new(source: &str, destination: &str) -> Self {
         let destinations = vec![destination.into()];
-        let (tables, exclude, load, rules) = Default::default();
-        Self { source: source.into(), destinations, tables, exclude, load, rules }
+        let (tables, exclude, load, consolidate, source_column, mask_key, dry_run, rules) = Default::default();
+        Self {
+            source: source.into(),
+            destinations,
+            tables,
+            exclude,
+            load,
+            consolidate,
+            source_column,
+            mask_key,
+            dry_run,
+            rules,
+        }
     }
 
     pub fn selection(&self) -> Selection {
@@ -160,10 +186,11 @@ pub enum Kind {
     Source,
     Destination,
     Subscription,
+    RuleSet,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 3] = [Kind::Source, Kind::Destination, Kind::Subscription];
+    pub const ALL: [Kind; 4] = [Kind::Source, Kind::Destination, Kind::Subscription, Kind::RuleSet];
 
     /// Its name in files and routes.
     pub fn collection(self) -> &'static str {
@@ -171,6 +198,7 @@ impl Kind {
             Kind::Source => "sources",
             Kind::Destination => "destinations",
             Kind::Subscription => "subscriptions",
+            Kind::RuleSet => "rule_sets",
         }
     }
 
@@ -184,7 +212,24 @@ impl Definitions {
     pub fn masked(mut self) -> Self {
         self.sources.values_mut().for_each(|source| source.url = source.url.masked());
         self.destinations.values_mut().for_each(|to| to.url = to.url.masked());
+        self.subscriptions.values_mut().for_each(|own| own.mask_key = own.mask_key.as_ref().map(MaskKey::masked));
         self
+    }
+
+    pub fn shaping(&self, subscription: &Subscription) -> Shaping {
+        let filled = |rule: &Rule| {
+            rule.rule_set.as_ref().and_then(|name| self.rule_sets.get(name)).cloned().unwrap_or_default().under(rule)
+        };
+        Shaping {
+            rules: subscription.rules.iter().map(|(pattern, rule)| (pattern.clone(), filled(rule))).collect(),
+            origin: subscription
+                .source_column
+                .clone()
+                .map(|column| Origin { column, source: subscription.source.clone() }),
+            mask_key: subscription.mask_key.clone(),
+            consolidate: subscription.consolidate,
+            dry_run: subscription.dry_run,
+        }
     }
 
     pub fn uses_source(&self, name: &str) -> bool {
@@ -197,6 +242,7 @@ impl Definitions {
             Kind::Source => self.sources.remove(name).is_some(),
             Kind::Destination => self.destinations.remove(name).is_some(),
             Kind::Subscription => self.subscriptions.remove(name).is_some(),
+            Kind::RuleSet => self.rule_sets.remove(name).is_some(),
         }
     }
 }

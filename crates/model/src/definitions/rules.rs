@@ -1,10 +1,10 @@
 //! What a subscription says about particular tables.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Pattern, TableRef};
+use crate::{Omissions, Op, Pattern, TableRef, Target};
 
 /// What a destination does with a schema change.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,11 +18,125 @@ pub enum Ddl {
     Stop,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// What is delivered of a row that one transaction changes several times.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Consolidate {
+    #[default]
+    Off,
+    InOrder,
+    Sorted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Mirror,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Rule {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "use", skip_serializing_if = "Option::is_none")]
+    pub rule_set: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub target: Option<Target>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub rename: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub computed: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mask: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<Vec<String>>,
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inserts: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updates: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deletes: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub truncates: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub before_images: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skip_unchanged: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mode: Option<Mode>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ddl: Option<Ddl>,
+}
+
+impl Rule {
+    /// Each key of `over` replaces this one's, but masks, renames and computed columns add up.
+    pub fn under(&self, over: &Rule) -> Rule {
+        let (base, over) = (self.clone(), over.clone());
+        let mask: BTreeSet<String> = base.mask.into_iter().chain(over.mask).collect();
+        Rule {
+            rule_set: None,
+            target: over.target.or(base.target),
+            columns: over.columns.or(base.columns),
+            rename: base.rename.into_iter().chain(over.rename).collect(),
+            computed: base.computed.into_iter().chain(over.computed).collect(),
+            mask: mask.into_iter().collect(),
+            key: over.key.or(base.key),
+            filter: over.filter.or(base.filter),
+            inserts: over.inserts.or(base.inserts),
+            updates: over.updates.or(base.updates),
+            deletes: over.deletes.or(base.deletes),
+            truncates: over.truncates.or(base.truncates),
+            before_images: over.before_images.or(base.before_images),
+            skip_unchanged: over.skip_unchanged.or(base.skip_unchanged),
+            mode: None,
+            ddl: over.ddl.or(base.ddl),
+        }
+    }
+
+    pub fn passes(&self, op: Op) -> bool {
+        let passes = match op {
+            Op::Insert => self.inserts,
+            Op::Update => self.updates,
+            Op::Delete => self.deletes,
+            Op::Truncate => self.truncates.or(self.deletes),
+        };
+        passes != Some(false)
+    }
+
+    /// An update that is held back may have changed a key.
+    pub fn omissions(&self) -> Omissions {
+        let [inserts, updates, deletes, truncates] =
+            [Op::Insert, Op::Update, Op::Delete, Op::Truncate].map(|op| self.passes(op));
+        Omissions { keeps_rows: !(updates && deletes && truncates), lacks_rows: !(inserts && updates) }
+    }
+
+    pub fn leaves_out_changes(&self) -> bool {
+        self.omissions() != Omissions::default()
+    }
+
+    /// Whether it may need whole old rows, depending on the table.
+    pub fn may_need_old_rows(&self) -> bool {
+        let reads = self.filter.is_some() || self.key.is_some() || !self.computed.is_empty();
+        reads || self.before_images == Some(true) || self.skip_unchanged == Some(true)
+    }
+
+    pub(super) fn flaw(&self) -> Option<String> {
+        let lists = [("columns", &self.columns), ("key", &self.key)];
+        if let Some((key, _)) = lists.into_iter().find(|(_, list)| list.as_ref().is_some_and(Vec::is_empty)) {
+            return Some(format!("{key}: the list is empty; name columns, or leave it out"));
+        }
+        let mut new_names = self.rename.values().chain(self.computed.keys());
+        new_names
+            .find(|name| !is_column_name(name))
+            .map(|name| format!("{name:?} cannot be a column's name, which has 1 to 63 bytes"))
+    }
+}
+
+pub(super) fn is_column_name(name: &str) -> bool {
+    (1..=63).contains(&name.len()) && !name.contains('\0')
 }
 
 pub type Rules = BTreeMap<Pattern, Rule>;
@@ -64,7 +178,7 @@ mod tests {
     fn the_most_exact_pattern_decides() {
         let rules: Rules = toml::from_str("'*'.ddl = 'stop'\n'log_*'.ddl = 'keep'\n'log_a'.ddl = 'ignore'").unwrap();
         let of = |schema: &str, name: &str| {
-            let table = TableRef { id: 1, name: TableName::new(schema, name), ancestors: vec![] };
+            let table = TableRef::named(1, TableName::new(schema, name));
             DdlRules::new(Ddl::Apply, &rules).of_table(&table)
         };
         let found = [of("public", "log_a"), of("public", "log_b"), of("other", "log_a")];

@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Definitions, Kind, Subscription};
+use super::{Definitions, Kind, Subscription, rules::is_column_name};
+use crate::Pattern;
 
 const LONGEST_NAME: usize = 63;
 
@@ -14,12 +15,24 @@ pub struct Invalid {
     pub kind: Kind,
     pub name: String,
     pub key: Option<String>,
+    /// The pattern of the subscription's rule at fault.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
     pub message: String,
 }
 
 impl Invalid {
-    pub(super) fn new(kind: Kind, name: &str, key: Option<&str>, message: impl Into<String>) -> Self {
-        Self { kind, name: name.into(), key: key.map(Into::into), message: message.into() }
+    pub fn new(kind: Kind, name: &str, key: Option<&str>, message: impl Into<String>) -> Self {
+        Self { kind, name: name.into(), key: key.map(Into::into), rule: None, message: message.into() }
+    }
+
+    /// `why` starts with the rule's key at fault, if there is one.
+    pub fn of_rule(subscription: &str, pattern: &Pattern, why: &str) -> Self {
+        let key = why.split([':', ' ']).next();
+        Self {
+            rule: Some(pattern.to_string()),
+            ..Self::new(Kind::Subscription, subscription, key, format!("the rule for {pattern}: {why}"))
+        }
     }
 }
 
@@ -29,7 +42,7 @@ impl fmt::Display for Invalid {
     }
 }
 
-pub(super) fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(LONGEST_NAME).collect();
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(&word, known))
 }
@@ -75,6 +88,25 @@ impl Definitions {
             if let Some((key, message)) = self.flaw(subscription) {
                 return Err(Invalid::new(Kind::Subscription, name, Some(key), message));
             }
+            let filled = self.shaping(subscription).rules;
+            for (pattern, rule) in &subscription.rules {
+                let unknown = rule.rule_set.as_ref().filter(|set| !self.rule_sets.contains_key(*set));
+                let unknown =
+                    unknown.map(|set| format!("use: {}", undefined(Kind::RuleSet, set, self.rule_sets.keys())));
+                let is_keyless = !filled[pattern].mask.is_empty() && subscription.mask_key.is_none();
+                let keyless =
+                    is_keyless.then(|| "mask: give the subscription a mask_key, such as \"${secret:mask}\"".to_owned());
+                if let Some(why) = unknown.or(keyless).or(rule.flaw()) {
+                    return Err(Invalid::of_rule(name, pattern, &why));
+                }
+            }
+        }
+        for (name, rule) in &self.rule_sets {
+            check_name(Kind::RuleSet, name)?;
+            let nested = rule.rule_set.as_ref().map(|_| "a rule set cannot use another; repeat its keys".to_owned());
+            if let Some(why) = nested.or(rule.flaw()) {
+                return Err(Invalid::new(Kind::RuleSet, name, None, why));
+            }
         }
         Ok(())
     }
@@ -94,6 +126,12 @@ impl Definitions {
             if destinations[..index].contains(name) {
                 return Some(("destinations", format!("{name:?} is listed twice; list it once")));
             }
+        }
+        if subscription.mask_key.as_ref().is_some_and(|key| key.is_malformed()) {
+            return Some(("mask_key", "write mask_key as ${secret:NAME}, or as the key itself".into()));
+        }
+        if subscription.source_column.as_ref().is_some_and(|name| !is_column_name(name)) {
+            return Some(("source_column", "a column's name has 1 to 63 bytes".into()));
         }
         let none = tables.as_ref().is_some_and(Vec::is_empty);
         none.then(|| ("tables", "an empty list selects nothing; leave `tables` out to take every table".into()))

@@ -4,7 +4,10 @@ mod object;
 
 use serde::{Deserialize, Serialize};
 
-pub use object::{Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Object, Place, SchemaRef, Table};
+pub use object::{
+    Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Meaning, Object, Order, Place, Reference,
+    SchemaRef, Table,
+};
 
 use crate::{Selection, TableName, TableRef};
 
@@ -69,7 +72,7 @@ impl SchemaChange {
             && (self.command.contains("TABLE") || self.command.contains("INDEX"))
             && tables.iter().filter_map(|object| object.table()).all(|table| is_other(&table.table));
         let drops_own = self.dropped.iter().any(|dropped| match &dropped.table {
-            Some(name) => !is_other(&TableRef { id: dropped.key.1, name: name.clone(), ancestors: Vec::new() }),
+            Some(name) => !is_other(&TableRef::named(dropped.key.1, name.clone())),
             None => dropped.original,
         });
         self.undescribed.is_some() || drops_own || !self.objects.is_empty() && !only_other_tables

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::TableRef;
+use crate::{TableName, TableRef};
 
 /// An object's catalog, its id there, and for a column its number. A rename leaves it as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -132,9 +132,13 @@ pub enum Detail {
         timing: String,
         /// `PRIMARY KEY` or `UNIQUE`, which can be made of an index that is there.
         key: Option<String>,
+        columns: Vec<String>,
+        references: Option<Reference>,
     },
     Index {
         unique: bool,
+        /// If it is a B-tree of whole columns and all rows.
+        columns: Option<Vec<String>>,
     },
     Place(Place),
     /// When a trigger or rule fires, as in `pg_trigger.tgenabled`.
@@ -159,7 +163,7 @@ pub struct Table {
     pub depth: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Column {
     pub type_name: String,
     pub type_id: u32,
@@ -175,6 +179,51 @@ pub struct Column {
     pub missing: Option<String>,
     /// Changes with every command that alters it.
     pub version: u32,
+    pub meaning: Meaning,
+}
+
+impl Column {
+    /// Of a built-in type, given by its id and name.
+    pub fn of_type((type_id, type_name): (u32, &str)) -> Self {
+        Self { type_name: type_name.into(), type_id, type_modifier: -1, ..Self::default() }
+    }
+}
+
+/// What rules need to know of a column.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meaning {
+    /// Its type without domains, and that type's kind as in `pg_type.typtype`.
+    pub base_type: u32,
+    pub class: char,
+    pub order: Order,
+    pub generated: bool,
+    /// An update may not log its value again.
+    pub toastable: bool,
+    /// It is part of what identifies a row in the log, or would be without `REPLICA IDENTITY FULL`.
+    pub in_key: bool,
+}
+
+/// How a collation compares text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    Bytes,
+    /// Only equal bytes are equal.
+    #[default]
+    Locale,
+    Loose,
+}
+
+/// The two ends of a foreign key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reference {
+    pub from: TableName,
+    pub to: TableName,
+    /// The id of the table referred to, and its columns.
+    pub table: u32,
+    pub columns: Vec<String>,
+    /// Either of the two is.
+    pub is_partitioned: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

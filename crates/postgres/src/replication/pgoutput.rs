@@ -67,7 +67,7 @@ fn relation(input: &mut &[u8]) -> Option<Shape> {
             type_modifier: input.try_get_i32().ok()?,
         })
     });
-    Some(Shape { table, name, full_identity, columns: columns.collect::<Option<_>>()? })
+    Some(Shape { table, name, full_identity, omissions: Default::default(), columns: columns.collect::<Option<_>>()? })
 }
 
 /// A schema change that cannot be read must not hold up the source: a description makes up for it.

@@ -2,10 +2,17 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use millrace_model::{Result, Selection, TableRef, printable, report::Finding};
+use millrace_model::{
+    Result, TableRef,
+    binding::BoundColumn,
+    definitions::{Invalid, Kind},
+    printable,
+    report::{Finding, Wish},
+};
+use millrace_rules::bind;
 use serde::Deserialize;
 
-use super::{GENERATED_COLUMNS_PUBLISHED, Source};
+use super::{GENERATED_COLUMNS_PUBLISHED, Source, schema::MEANING};
 use crate::{
     Explain,
     sql::{as_json, from_json, list, literal},
@@ -42,6 +49,9 @@ struct Candidate {
     identified: bool,
     /// `REPLICA IDENTITY FULL` would not help.
     has_virtual_column: bool,
+    full_identity: bool,
+    /// Listed only if any subscription has rules.
+    columns: Vec<BoundColumn>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,7 +77,10 @@ impl fmt::Display for Step {
         let table = &self.table().name;
         match self {
             Step::Publish { identify: true, .. } => {
-                write!(f, "set REPLICA IDENTITY FULL on {table}, which has no key that the log can use")
+                write!(
+                    f,
+                    "set REPLICA IDENTITY FULL on {table}, which has no key that the log can use, or a rule that needs old rows"
+                )
             }
             Step::Publish { .. } => write!(f, "publish {table}"),
             Step::Unpublish(_) => write!(f, "stop publishing {table}"),
@@ -81,24 +94,27 @@ pub struct Layout {
     pub tables: Vec<Vec<TableRef>>,
     pub steps: Vec<Step>,
     pub findings: Vec<Finding>,
+    /// Rules that do not fit their tables, by the names that those have now.
+    pub misfits: Vec<Invalid>,
     /// Of the tables that this was worked out from.
     pub fingerprint: String,
 }
 
 impl Source {
-    pub async fn layout(&mut self, subscriptions: &[(String, Selection)]) -> Result<Layout> {
+    pub async fn layout(&mut self, wishes: &[Wish]) -> Result<Layout> {
         const DOING: &str = "list the source's tables";
         let query =
-            format!("SELECT ARRAY[found, {}] FROM ({}) AS listed (found)", hash("found"), self.candidates_sql());
+            format!("SELECT ARRAY[found, {}] FROM ({}) AS listed (found)", hash("found"), self.candidates_sql(wishes));
         let [candidates, fingerprint]: [String; 2] = self.scalar(&query, DOING).await?;
-        Ok(Layout { fingerprint, ..lay_out(&from_json(&candidates).doing(DOING)?, subscriptions) })
+        Ok(Layout { fingerprint, ..lay_out(&from_json(&candidates).doing(DOING)?, wishes) })
     }
 
-    pub(super) fn layout_fingerprint_sql(&self) -> String {
-        format!("SELECT {} FROM ({}) AS listed (found)", hash("found"), self.candidates_sql())
+    pub(super) fn layout_fingerprint_sql(&self, wishes: &[Wish]) -> String {
+        format!("SELECT {} FROM ({}) AS listed (found)", hash("found"), self.candidates_sql(wishes))
     }
 
-    fn candidates_sql(&self) -> String {
+    fn candidates_sql(&self, wishes: &[Wish]) -> String {
+        let with_columns = wishes.iter().any(|wish| wish.shaping.touches_rows());
         as_json(&format!(
             "SELECT c.oid::int8 AS id, json_build_object('schema', n.nspname, 'name', c.relname) AS name,
                 (SELECT coalesce(json_agg(json_build_object('schema', an.nspname, 'name', ac.relname)), '[]')
@@ -108,7 +124,9 @@ impl Source {
                 EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                         WHERE r.prrelid = c.oid AND p.pubname = {publication}) AS published,
                 c.relowner::regrole::text AS owner, pg_has_role(c.relowner, 'USAGE') AS owned,
-                {HAS_VIRTUAL_COLUMN} AS has_virtual_column, {identified} AS identified
+                {HAS_VIRTUAL_COLUMN} AS has_virtual_column, {identified} AS identified, c.relreplident = 'f' AS full_identity,
+                ARRAY(SELECT json_build_object('number', attnum, 'name', attname, 'meaning', ({MEANING})) FROM pg_attribute a
+                      WHERE {with_columns} AND attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum) AS columns
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
              WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
                 AND n.nspname NOT IN ('millrace', 'information_schema', 'pg_catalog')
@@ -126,16 +144,16 @@ fn hash(text: &str) -> String {
 
 impl Candidate {
     /// Why it cannot be replicated, with the remedy.
-    fn obstacle(&self) -> Option<String> {
+    fn obstacle(&self, identified: bool) -> Option<String> {
         let why = if self.partitioned {
             return None;
         } else if self.unlogged {
             "it is unlogged, so its changes are in no log. Run ALTER TABLE ... SET LOGGED, or exclude it".to_owned()
-        } else if !self.identified && self.has_virtual_column {
+        } else if !identified && self.has_virtual_column {
             "with a virtual generated column, PostgreSQL would refuse its updates once it is published, unless a key \
-             identifies its rows. Give it a primary key and REPLICA IDENTITY DEFAULT"
+             identifies its rows. Give it a primary key, REPLICA IDENTITY DEFAULT and no rule that needs old rows"
                 .to_owned()
-        } else if !(self.owned || self.published && self.identified) {
+        } else if !(self.owned || self.published && identified) {
             format!("only its owner may publish it. Run GRANT {} TO Millrace's role", self.owner)
         } else {
             return None;
@@ -144,19 +162,52 @@ impl Candidate {
     }
 }
 
-fn lay_out(candidates: &[Candidate], subscriptions: &[(String, Selection)]) -> Layout {
+/// The table as one subscription has it, and whether its rule needs old rows that the source does not log yet.
+fn bound(candidate: &Candidate, wish: &Wish, misfits: &mut Vec<Invalid>) -> (TableRef, bool) {
+    let table = &candidate.table;
+    let binding = bind(&wish.shaping, table, candidate.columns.clone(), None);
+    let needs_old_rows =
+        binding.as_ref().is_some_and(|binding| match millrace_rules::Layout::new(binding, &binding.columns) {
+            Ok(layout) => layout.needs_old_rows,
+            Err(why) => {
+                let pattern = wish
+                    .shaping
+                    .rules
+                    .keys()
+                    .filter(|pattern| pattern.matches(table))
+                    .max_by_key(|pattern| pattern.exactness());
+                let why = format!("{why} (in {})", table.name);
+                misfits.push(match pattern {
+                    Some(pattern) => Invalid::of_rule(&wish.subscription, pattern, &why),
+                    None => Invalid::new(Kind::Subscription, &wish.subscription, Some("source_column"), why),
+                });
+                binding.rule.may_need_old_rows()
+            }
+        });
+    (TableRef { binding, ..table.clone() }, needs_old_rows && !candidate.full_identity)
+}
+
+fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
     let mut layout = Layout::default();
-    let mut wanted = BTreeSet::new();
-    for (subscription, selection) in subscriptions {
+    let (mut wanted, mut for_rules) = (BTreeSet::new(), BTreeSet::new());
+    for wish @ Wish { subscription, selection, shaping } in wishes {
         let selected = || candidates.iter().filter(|candidate| selection.selects(&candidate.table));
-        let tables: Vec<TableRef> =
-            selected().filter(|it| it.obstacle().is_none()).map(|it| it.table.clone()).collect();
-        let mut messages: Vec<String> = selected().filter_map(Candidate::obstacle).collect();
+        let (mut tables, mut messages) = (Vec::new(), Vec::new());
+        for candidate in selected() {
+            let (table, lacks_old_rows) = bound(candidate, wish, &mut layout.misfits);
+            match candidate.obstacle(candidate.identified && !lacks_old_rows) {
+                Some(obstacle) => messages.push(obstacle),
+                None => {
+                    for_rules.extend(lacks_old_rows.then_some(table.id));
+                    tables.push(table);
+                }
+            }
+        }
         let fatal = tables.is_empty() && selected().any(|candidate| !candidate.owned);
         if fatal {
             messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];
         }
-        for pattern in selection.tables.iter().flatten() {
+        for pattern in selection.tables.iter().flatten().chain(shaping.rules.keys()) {
             if !candidates.iter().any(|candidate| pattern.matches(&candidate.table)) {
                 messages.push(format!(
                     "no table matches {pattern}. Check its spelling; a name with capitals needs double quotes, as in SQL."
@@ -171,12 +222,11 @@ fn lay_out(candidates: &[Candidate], subscriptions: &[(String, Selection)]) -> L
     }
     // Partitions are published one by one, so their changes name the table that holds the row.
     for candidate in candidates.iter().filter(|candidate| !candidate.partitioned) {
-        let table = candidate.table.clone();
+        let (table, identified) =
+            (candidate.table.clone(), candidate.identified && !for_rules.contains(&candidate.table.id));
         match (wanted.contains(&candidate.table.id), candidate.published) {
-            (true, true) if candidate.identified => {}
-            (true, published) => {
-                layout.steps.push(Step::Publish { table, identify: !candidate.identified, add: !published })
-            }
+            (true, true) if identified => {}
+            (true, published) => layout.steps.push(Step::Publish { table, identify: !identified, add: !published }),
             (false, true) => layout.steps.push(Step::Unpublish(table)),
             (false, false) => {}
         }
@@ -192,7 +242,7 @@ mod tests {
 
     fn candidate(id: u32, name: &str) -> Candidate {
         Candidate {
-            table: TableRef { id, name: TableName::new("public", name), ancestors: vec![] },
+            table: TableRef::named(id, TableName::new("public", name)),
             partitioned: false,
             unlogged: false,
             published: false,
@@ -200,6 +250,8 @@ mod tests {
             owned: true,
             identified: true,
             has_virtual_column: false,
+            full_identity: false,
+            columns: vec![],
         }
     }
 
@@ -210,7 +262,7 @@ mod tests {
             Candidate { identified: false, owned: false, ..candidate(2, "foreign") },
             Candidate { identified: false, has_virtual_column: true, published: true, ..candidate(3, "virtual") },
         ];
-        let layout = lay_out(&candidates, &[("all".into(), Selection::default())]);
+        let layout = lay_out(&candidates, &[Wish::default()]);
         let table = |index: usize| candidates[index].table.clone();
         assert_eq!(
             layout.steps,

@@ -7,7 +7,7 @@ mod schema;
 mod snapshot;
 mod teardown;
 
-use millrace_model::{Lsn, Result, Route, Signal, quote_identifier};
+use millrace_model::{Lsn, Result, Route, Signal, quote_identifier, report::Wish};
 use serde::Deserialize;
 use sqlx::{AssertSqlSafe, PgConnection};
 
@@ -140,7 +140,7 @@ impl Source {
 
     /// Does so, and says so, only if the tables are still those of `fingerprint` and no schema change is under
     /// way. Otherwise the routes could undo what the event triggers have told the router meanwhile.
-    pub async fn signal_routes(&mut self, routes: Vec<Route>, fingerprint: &str) -> Result<bool> {
+    pub async fn signal_routes(&mut self, routes: Vec<Route>, wishes: &[Wish], fingerprint: &str) -> Result<bool> {
         const DOING: &str = "write to the signal table";
         let block = format!(
             "#variable_conflict use_column
@@ -148,7 +148,7 @@ impl Source {
              IF pg_try_advisory_xact_lock({ROUTES_LOCK}) THEN IF ({}) = {} THEN
                  {}; PERFORM set_config('millrace.routed', 'true', false);
              END IF; END IF; END",
-            self.layout_fingerprint_sql(),
+            self.layout_fingerprint_sql(wishes),
             literal(fingerprint),
             self.signal_sql(&Signal::Routes(routes))
         );

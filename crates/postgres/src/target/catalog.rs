@@ -31,6 +31,8 @@ pub(super) struct TargetTable {
     pub triggered: bool,
     /// A foreign key may change its rows in this session, ahead of the source's own change.
     pub cascaded: bool,
+    /// Another source may have retyped a column already, so PostgreSQL judges each value.
+    pub is_shared: bool,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +61,7 @@ impl Target {
     pub(super) async fn describe(&self, table: &TableName) -> Result<Option<TargetTable>, DbError> {
         let query = include_str!("catalog.sql")
             .replace(":version", &VERSION.replace(":tables", "ARRAY[c.oid]"))
+            .replace(":shared", &self.stream.origin.is_some().to_string())
             .replace(":replica", &self.replica.to_string())
             .replace(":table", &literal(&table.sql()));
         Ok(from_json(&self.text_rows(&as_json(&query)).await?.concat().concat())?.pop())

@@ -6,7 +6,7 @@ WITH RECURSIVE family (oid) AS (
 ), firing (modes) AS (
     SELECT CASE WHEN :replica THEN '{A,R}' ELSE '{A,O}' END::"char"[]
 )
-SELECT c.oid::int8 AS id, (:version) AS version, c.relkind = 'p' AS partitioned,
+SELECT c.oid::int8 AS id, (:version) AS version, c.relkind = 'p' AS partitioned, :shared AS is_shared,
     (SELECT coalesce(json_agg(json_build_object(
         'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod),
         'type_id', a.atttypid::int8, 'type_modifier', a.atttypmod,

@@ -5,7 +5,7 @@ use futures_util::SinkExt;
 use millrace_model::{Fault, Result, TableName};
 use tokio_postgres::Statement;
 
-use super::{Target, write::rejection};
+use super::{Target, schema::own_rows, write::rejection};
 use crate::{
     Explain,
     error::DbError,
@@ -60,7 +60,15 @@ impl Target {
     pub(super) async fn has_rows(&self, table: &TableName) -> Result<bool> {
         let doing = format!("read {table} at the destination");
         let only = self.only(&[table]).await.doing(&doing)?.concat();
-        Ok(!self.text_rows(&format!("SELECT 1 FROM {only} LIMIT 1")).await.doing(&doing)?.is_empty())
+        Ok(!self
+            .text_rows(&format!("SELECT 1 FROM {only} WHERE {} LIMIT 1", self.own_rows()))
+            .await
+            .doing(&doing)?
+            .is_empty())
+    }
+
+    fn own_rows(&self) -> String {
+        self.stream.origin.as_ref().map_or("true".into(), own_rows)
     }
 
     pub(super) fn has_rows_fault(&self, tables: &[&TableName]) -> Fault {
@@ -94,11 +102,13 @@ impl Target {
                 self.replica
             );
             let only = self.only(tables).await?;
-            let sql = if self.text_rows(&tied).await?.is_empty() {
+            let sql = if self.stream.origin.is_none() && self.text_rows(&tied).await?.is_empty() {
                 format!("TRUNCATE {}", only.join(", "))
             } else {
-                let deletes =
-                    only.iter().enumerate().map(|(number, table)| format!("d{number} AS (DELETE FROM {table})"));
+                let deletes = only
+                    .iter()
+                    .enumerate()
+                    .map(|(number, table)| format!("d{number} AS (DELETE FROM {table} WHERE {})", self.own_rows()));
                 format!("WITH {} SELECT", list(deletes, ", "))
             };
             Ok(self.client.batch_execute(&sql).await?)

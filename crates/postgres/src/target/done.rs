@@ -135,7 +135,7 @@ impl Target {
             Some(entry) => format!(
                 "INSERT INTO millrace.done_tables VALUES ({stream}, {id}, {}, {})
                  ON CONFLICT (stream, table_id) DO UPDATE SET table_name = excluded.table_name, entry = excluded.entry;",
-                literal(&entry.table.name.sql()),
+                literal(&entry.table.target().sql()),
                 literal(&serde_json::json!(entry).to_string())
             ),
         });

@@ -29,6 +29,7 @@ use foldhash::HashMap;
 use futures_util::future::join3;
 use millrace_model::{
     Change, Id, Position, Result, Selection, TableName, TableRef,
+    binding::Origin,
     definitions::{DdlRules, OnConflict},
     schema::{Description, SchemaChange, SequenceValues},
 };
@@ -52,6 +53,8 @@ pub struct TargetStream {
     pub name: String,
     pub selection: Selection,
     pub rules: DdlRules,
+    /// Set if it shares its tables with other sources.
+    pub origin: Option<Origin>,
 }
 
 impl TargetStream {
@@ -203,7 +206,7 @@ impl Sink for Target {
 
     fn build(&mut self, table: &TableRef, snapshot: Position) -> Build {
         let (connecting, table) = (Self::connect(self.server.clone(), self.stream.clone(), self.epoch), table.clone());
-        Box::pin(async move { connecting.await?.build_table(table.id, &table.name, snapshot).await })
+        Box::pin(async move { connecting.await?.build_table(table.id, &table.target(), snapshot).await })
     }
 
     async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {

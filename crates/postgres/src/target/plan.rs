@@ -86,10 +86,12 @@ impl Plan {
                 always_identity: false,
             }),
             None => Err(differs(format!("{name} lacks the column {} at the destination", source.name))),
-            Some(column) if column.holds(source.type_id, source.type_modifier) == Some(false) => Err(differs(format!(
-                "the column {} of {name} is {} at the destination, and has another type at the source",
-                source.name, column.type_name
-            ))),
+            Some(column) if !table.is_shared && column.holds(source.type_id, source.type_modifier) == Some(false) => {
+                Err(differs(format!(
+                    "the column {} of {name} is {} at the destination, and has another type at the source",
+                    source.name, column.type_name
+                )))
+            }
             Some(column) => Ok(Column {
                 sql: quote_identifier(&column.name),
                 type_id: column.type_id,

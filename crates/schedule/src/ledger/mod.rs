@@ -15,7 +15,11 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::{Cursor, Position, Signal, TableRef, report::Phase, schema::SequenceValues};
+use millrace_model::{
+    Cursor, Position, Signal, TableRef,
+    report::{Counts, Phase},
+    schema::SequenceValues,
+};
 use serde::{Deserialize, Serialize};
 
 pub use load::Chunk;
@@ -36,6 +40,8 @@ pub struct Progress {
     pub load_order: u64,
     /// The last passthrough run or skipped.
     pub passthrough: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counts: Option<Counts>,
     /// Why tables are lost.
     pub lost: Option<String>,
     /// The stream has been told its tables.
@@ -56,6 +62,8 @@ pub struct Progress {
     stale: bool,
     /// One from before this position is of no use.
     schema_at: Position,
+    /// So is one for an earlier request, which may have been shaped by other rules.
+    schema_request: u64,
     /// Those that came while it was due.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     sequence_values: SequenceValues,
@@ -175,8 +183,17 @@ impl Ledger {
             Signal::Marker(number) => self.progress.marker = self.progress.marker.max(number),
             Signal::Break(reason) => self.lose(self.progress.done.at, reason),
             Signal::Redescribe => self.describe_again(self.progress.done.at),
-            Signal::Routes(_) | Signal::Schema(_) | Signal::Sequences(_) | Signal::Passthrough(_) => {}
+            Signal::Routes(_)
+            | Signal::Schema(_)
+            | Signal::Sequences(_)
+            | Signal::Passthrough(_)
+            | Signal::Failure(_) => {}
         }
+    }
+
+    /// For a dry run.
+    pub fn counts(&mut self) -> &mut Counts {
+        self.progress.counts.get_or_insert_default()
     }
 
     /// False if the passthrough with this number has been met before.
@@ -228,11 +245,14 @@ impl Ledger {
     fn set_tables(&mut self, tables: Vec<TableRef>) {
         let kept: BTreeSet<u32> = tables.iter().map(|table| table.id).collect();
         self.keep_tables(|table| kept.contains(&table.id));
-        let mut added = Vec::new();
+        let (mut added, mut reruled) = (Vec::new(), Vec::new());
         for table in tables {
             match self.tables.get(&table.id) {
                 Some(entry) if entry.table == table => {}
-                Some(_) => self.edit(table.id).table = table.clone(),
+                Some(entry) => {
+                    reruled.extend((!entry.table.delivers_as(&table)).then_some(table.id));
+                    self.edit(table.id).table = table.clone();
+                }
                 None => {
                     added.push(table.id);
                     self.tables.insert(table.id, TableEntry::new(table, Stage::Wanted));
@@ -240,8 +260,13 @@ impl Ledger {
             }
         }
         self.progress.routed = true;
+        let is_own =
+            |id: &u32| self.table(*id).is_some_and(|entry| !matches!(entry.stage, Stage::Wanted | Stage::Copying(_)));
+        self.allow_replacing(&reruled.iter().copied().filter(is_own).collect::<Vec<_>>());
+        added.extend(&reruled);
         if !added.is_empty() {
             self.describe_again(self.progress.done.at);
+            self.note_bindings(&added, !reruled.is_empty());
         }
         self.want(added);
         self.forget_mended_loss();

@@ -36,6 +36,16 @@ impl Ledger {
         progress.schema_at = progress.schema_at.max(position);
         if progress.routed && !std::mem::replace(&mut progress.stale, true) {
             (progress.request, progress.unfinished) = (progress.request + 1, true);
+            progress.schema_request = progress.request;
+        }
+    }
+
+    /// Capture shapes a description by the bindings that it has been told with a request.
+    pub(super) fn note_bindings(&mut self, new_tables: &[u32], any_changed: bool) {
+        let is_bound = |id: &u32| self.table(*id).is_some_and(|entry| entry.table.binding.is_some());
+        if self.progress.stale && (any_changed || new_tables.iter().any(is_bound)) {
+            self.progress.request += 1;
+            self.progress.schema_request = self.progress.request;
         }
     }
 
@@ -86,6 +96,7 @@ impl Ledger {
             self.describe_again(position);
         }
         self.want(wanted);
+        self.note_bindings(&membership.arrived, false);
         if !self.progress.described {
             let live =
                 change.rewritten.iter().filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live));
@@ -112,10 +123,11 @@ impl Ledger {
     }
 
     /// Whether this description, as of `snapshot`, can stand for the schema where the stream is.
-    pub fn can_use(&self, description: &Description, snapshot: Position) -> bool {
+    pub fn can_use(&self, description: &Description, snapshot: Position, request: u64) -> bool {
         let described: BTreeSet<Key> = description.objects.iter().map(|object| object.key).collect();
         let has = |entry: &TableEntry| described.contains(&Key::relation(entry.table.id));
         description.exact
+            && request >= self.progress.schema_request
             && snapshot >= self.progress.schema_at.max(self.progress.intact_from)
             && self.tables().filter(|entry| entry.stage.awaits_rows()).all(has)
     }

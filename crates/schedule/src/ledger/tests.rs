@@ -17,7 +17,7 @@ fn name(id: u32) -> TableName {
 fn routed(ids: &[u32]) -> Ledger {
     let mut ledger = Ledger::default();
     ledger.pass(cursor(0), 0, 0);
-    ledger.signal(Signal::Tables(ids.iter().map(|&id| TableRef { id, name: name(id), ancestors: vec![] }).collect()));
+    ledger.signal(Signal::Tables(ids.iter().map(|&id| TableRef::named(id, name(id))).collect()));
     ledger
 }
 

@@ -96,11 +96,14 @@ impl Delivery<'_> {
             LoadEntry::Rows { table, before, count, last, data } => {
                 let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count) else { return Ok(()) };
                 if let (Some(replace), Some((name, _))) = (clear, copying(&self.ledger, table)) {
-                    self.sink.clear(name, replace).await?;
+                    self.sink.clear(&name, replace).await?;
                 }
                 gathered.table = table;
                 gathered.chunks.extend((count > 0).then_some(data));
                 self.counters.rows.add(count);
+                if self.stream.shaping.dry_run {
+                    self.ledger.counts().loaded_rows += count;
+                }
                 if last {
                     self.copy(gathered).await?;
                     self.ledger.copied(table);
@@ -138,7 +141,7 @@ impl Delivery<'_> {
         let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
         self.sink.identify(slot).await?;
         if self.ledger.needs_description() {
-            if !self.ledger.can_use(description, *snapshot) {
+            if !self.ledger.can_use(description, *snapshot, *request) {
                 self.ledger.served(u64::MAX);
                 return Ok(());
             }
@@ -164,15 +167,15 @@ impl Delivery<'_> {
     async fn copy(&mut self, gathered: &mut Gathered) -> Result<()> {
         let Gathered { table, chunks } = std::mem::take(gathered);
         match copying(&self.ledger, table) {
-            Some((name, columns)) if !chunks.is_empty() => self.sink.copy(name, columns, chunks).await,
+            Some((name, columns)) if !chunks.is_empty() => self.sink.copy(&name, columns, chunks).await,
             _ => Ok(()),
         }
     }
 }
 
 /// The name and columns of a table that is taking rows of its own.
-fn copying(ledger: &Ledger, table: u32) -> Option<(&TableName, &[String])> {
+fn copying(ledger: &Ledger, table: u32) -> Option<(TableName, &[String])> {
     let entry = ledger.table(table)?;
     let Stage::Copying(Copying { columns: Some(columns), .. }) = &entry.stage else { return None };
-    Some((&entry.table.name, columns))
+    Some((entry.table.target(), columns))
 }

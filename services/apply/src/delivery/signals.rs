@@ -1,7 +1,8 @@
-//! Signals that take effect among a transaction's changes: schema changes, sequence values and operators' SQL.
+//! Signals that take effect among a transaction's changes: schema changes, sequence values, operators' SQL and failed rules.
 
-use millrace_model::{Passthrough, Result, Signal, api::PassthroughOutcome, schema::SchemaChange};
-use millrace_schedule::Consent;
+use millrace_model::{Fault, Passthrough, Result, RuleFailure, Signal, api::PassthroughOutcome, schema::SchemaChange};
+use millrace_rules::is_current;
+use millrace_schedule::{Altered, Consent, Stage};
 use millrace_wire::Header;
 
 use super::Delivery;
@@ -22,6 +23,7 @@ impl Delivery<'_> {
         match signal {
             Signal::Schema(change) => self.take_schema_change(&change, header).await?,
             Signal::Passthrough(passthrough) => self.take_passthrough(&passthrough, header).await?,
+            Signal::Failure(failure) => self.take_failure(&failure, header)?,
             Signal::Sequences(values) => {
                 self.ledger.hold_sequence_values(&values);
                 self.reporter.add_notes(self.sink.set_sequences(&values).await?);
@@ -29,6 +31,25 @@ impl Delivery<'_> {
             later => return Ok(Some(later)),
         }
         Ok(None)
+    }
+
+    /// A table that is loading anyway, or whose rule has been changed since, is loaded instead.
+    fn take_failure(&mut self, RuleFailure { table, cause }: &RuleFailure, header: Header) -> Result<()> {
+        let (id, mut altered) = (table.id, Altered::default());
+        match self.ledger.table(id).map(|entry| &entry.stage) {
+            None | Some(Stage::Aside | Stage::Lost) => {}
+            Some(Stage::Live) if !is_current(&self.stream.shaping, table) => altered.replace.push(id),
+            Some(Stage::Live) if self.consent(header.sequence) == Consent::Skipped => {}
+            Some(Stage::Live) => {
+                let load = format!("`millrace load {} --table {}`", self.stream.name(), table.name.shell_word());
+                let remedy =
+                    format!("Change the rule with `millrace define`, or mend that cause at the source and run {load}.");
+                return Err(Fault::blocked(format!("the rule for {} cannot be followed: {cause}", table.name), remedy));
+            }
+            Some(_) => altered.restart.push(id),
+        }
+        self.ledger.altered(&altered, header.position);
+        Ok(())
     }
 
     async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<()> {

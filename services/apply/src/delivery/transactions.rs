@@ -237,6 +237,9 @@ impl Delivery<'_> {
             self.store.record_conflicts(&self.stream.id, &records).await?;
             self.counters.conflicts.add(records.len() as u64);
         }
+        if self.stream.shaping.dry_run {
+            changes.iter().for_each(|change| self.ledger.counts().add(change.op));
+        }
         written.changes += changes.len() as u64;
         Ok(())
     }

@@ -4,14 +4,15 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use millrace_model::{
-    Fault, Position, Result, Signal,
+    Fault, Position, Result, Signal, TableRef,
     schema::{Description, LoadedTable},
 };
 use millrace_postgres::source::{Snapshot, Source};
+use millrace_rules::CopyShaper;
 use millrace_store::StreamPlan;
 use millrace_wire::{LoadEntry, LoadStart};
 
-use super::{Loads, window::Window};
+use super::{Loads, rules, window::Window};
 
 const CHUNK_BYTES: usize = 768 * 1024;
 const LOOK_FOR_BLOCKED_EVERY: Duration = Duration::from_millis(500);
@@ -55,13 +56,20 @@ impl Loads {
         &self,
         stream: &StreamPlan,
         attempt: u64,
-        description: Description,
+        mut description: Description,
         snapshot: &mut Snapshot,
         window: &mut Window<'_>,
     ) -> Result<bool> {
         let request = window.request;
         let tables = snapshot.tables(&window.awaited(request).collect::<Vec<_>>()).await?;
         snapshot.check_readable(&tables).await?;
+        let carried = window.tables.iter().map(|table| table.table.clone()).collect();
+        let shapers = rules::shape(stream, &*self.capture.node.secrets, carried, &mut description, &tables)?;
+        let as_written = |(table, shaper): (&LoadedTable, &Option<(TableRef, CopyShaper)>)| LoadedTable {
+            columns: shaper.as_ref().map(|(_, shaper)| shaper.columns()).or(table.columns.clone()),
+            ..table.clone()
+        };
+        let loaded = tables.iter().zip(&shapers).map(as_written).collect();
         if stream.load_fault.is_some() {
             self.capture.node.store.set_load_fault(&stream.id, None).await?;
         }
@@ -69,12 +77,12 @@ impl Loads {
             request,
             snapshot: Position::new(self.incarnation, snapshot.lsn),
             slot: self.capture.objects(),
-            loaded: tables.clone(),
+            loaded,
             description,
         };
         window.send(attempt, &LoadEntry::Start(start)).await?;
-        for table in &tables {
-            if !send_table(table, attempt, request, snapshot, window).await? {
+        for (table, shaper) in tables.iter().zip(shapers) {
+            if !send_table(table, shaper, attempt, request, snapshot, window).await? {
                 return Ok(false);
             }
         }
@@ -85,6 +93,7 @@ impl Loads {
 /// False if it was given up.
 async fn send_table(
     table: &LoadedTable,
+    mut shaper: Option<(TableRef, CopyShaper)>,
     attempt: u64,
     request: u64,
     snapshot: &mut Snapshot,
@@ -95,12 +104,15 @@ async fn send_table(
     loop {
         let (mut data, mut count) = (Vec::new(), 0);
         while let Some(stream) = rows.as_mut().filter(|_| data.len() < CHUNK_BYTES) {
-            match stream.try_next().await? {
-                Some(row) => {
+            match (stream.try_next().await?, &mut shaper) {
+                (Some(row), Some((own, shaper))) => {
+                    count += u64::from(shaper.shape(&row, &mut data).map_err(|why| rules::rule_fault(own, why))?);
+                }
+                (Some(row), None) => {
                     data.extend_from_slice(&row);
                     count += 1;
                 }
-                None => rows = None,
+                (None, _) => rows = None,
             }
         }
         window.make_room().await?;

@@ -1,6 +1,7 @@
 //! Serves apply's requests for rows, stream by stream. A load's faults stop no other stream.
 
 mod attempt;
+mod rules;
 mod window;
 
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
@@ -74,7 +75,10 @@ impl Loads {
                 })
             };
             // The attempt may be reading a table that has just been left out.
-            let reselected = |plan: &Plan| plan.stream(&id).is_none_or(|now| now.selection != stream.selection);
+            let reselected = |plan: &Plan| {
+                plan.stream(&id)
+                    .is_none_or(|now| (&now.selection, &now.shaping) != (&stream.selection, &stream.shaping))
+            };
             let fault = tokio::select! {
                 outcome = self.attempt(stream) => outcome.err(),
                 _ = node.plan_where(reselected) => continue,

@@ -208,7 +208,8 @@ WITH RECURSIVE node (class, id) AS (
                 FROM pg_depend JOIN pg_sequence ON seqrelid = objid
                 WHERE attidentity <> '' AND classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND refobjid = r.oid
                     AND refobjsubid = attnum AND deptype = 'i' LIMIT 1),
-            'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END, 'version', a.xmin::text::int8)),
+            'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END, 'version', a.xmin::text::int8,
+            'meaning', (:meaning))),
         ARRAY[a.xmin, d.xmin, n.xmin], 'pg_attrdef'::regclass, d.oid, NULL
     FROM relation r JOIN pg_attribute a ON attrelid = r.oid AND attnum > 0 AND NOT attisdropped JOIN pg_type t ON t.oid = atttypid
         LEFT JOIN pg_attrdef d ON attgenerated <> '' AND adrelid = r.oid AND adnum = attnum
@@ -236,7 +237,17 @@ WITH RECURSIVE node (class, id) AS (
                 conname, pg_get_constraintdef(c.oid)) END,
         NULL, NULL, NULL, NULL,
         jsonb_build_object('constraint', jsonb_build_object('valid', convalidated,
-            'key', CASE contype WHEN 'p' THEN 'PRIMARY KEY' WHEN 'u' THEN 'UNIQUE' END, 'timing',
+            'key', CASE contype WHEN 'p' THEN 'PRIMARY KEY' WHEN 'u' THEN 'UNIQUE' END,
+            'columns', ARRAY(SELECT (pg_identify_object_as_address('pg_class'::regclass, conrelid, number)).object_names[3] FROM unnest(conkey) number
+                WHERE contype IN ('p', 'u', 'f')),
+            'references', (SELECT jsonb_build_object('table', confrelid::int8,
+                    'from', jsonb_build_object('schema', child.object_names[1], 'name', child.object_names[2]),
+                    'to', jsonb_build_object('schema', parent.object_names[1], 'name', parent.object_names[2]),
+                    'columns', ARRAY(SELECT (pg_identify_object_as_address('pg_class'::regclass, confrelid, number)).object_names[3] FROM unnest(confkey) number),
+                    'is_partitioned', EXISTS (SELECT FROM pg_partitioned_table WHERE partrelid IN (conrelid, confrelid)))
+                FROM pg_identify_object_as_address('pg_class'::regclass, conrelid, 0) child, pg_identify_object_as_address('pg_class'::regclass, confrelid, 0) parent
+                WHERE contype = 'f'),
+            'timing',
             CASE WHEN condeferred THEN 'DEFERRABLE INITIALLY DEFERRED' WHEN condeferrable THEN 'DEFERRABLE INITIALLY IMMEDIATE' ELSE 'NOT DEFERRABLE' END)),
         ARRAY[c.xmin], 'pg_class'::regclass, CASE WHEN contype IN ('p', 'u', 'x') THEN conindid END,
         (WITH RECURSIVE tree (id) AS (
@@ -255,7 +266,12 @@ WITH RECURSIVE node (class, id) AS (
             'cluster', CASE WHEN indisclustered THEN ARRAY[format('CLUSTER ON %I', relname), 'SET WITHOUT CLUSTER'] END,
             'options', (SELECT ARRAY['SET (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')',
                 'RESET (' || string_agg(quote_ident(option_name), ', ') || ')'] FROM pg_options_to_table(reloptions) HAVING count(*) > 0 AND relkind = 'i')),
-        NULL, NULL, NULL, jsonb_build_object('index', jsonb_build_object('unique', indisunique)), ARRAY[r.xmin, i.xmin], NULL, NULL, NULL
+        NULL, NULL, NULL,
+        jsonb_build_object('index', jsonb_build_object('unique', indisunique, 'columns',
+            CASE WHEN indexprs IS NULL AND indpred IS NULL AND pg_indexam_has_property((SELECT relam FROM pg_class WHERE oid = r.oid), 'can_order')
+                THEN ARRAY(SELECT (pg_identify_object_as_address('pg_class'::regclass, indrelid, number)).object_names[3]
+                    FROM unnest(indkey[0:indnkeyatts - 1]) number) END)),
+        ARRAY[r.xmin, i.xmin], NULL, NULL, NULL
     FROM relation r JOIN pg_index i ON indexrelid = r.oid WHERE indisvalid OR relkind = 'I'
 
     UNION ALL

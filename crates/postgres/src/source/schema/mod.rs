@@ -19,6 +19,8 @@ use crate::{
     sql::{from_json, oids, rows},
 };
 
+pub(super) const MEANING: &str = include_str!("meaning.sql");
+
 #[derive(Deserialize)]
 struct Standalone {
     key: Key,
@@ -29,9 +31,7 @@ struct Standalone {
 impl Standalone {
     fn is_selected(&self, selection: &Selection) -> bool {
         match (&self.schema, &self.name) {
-            (Some(schema), Some(name)) => {
-                selection.selects(&TableRef { id: self.key.1, name: TableName::new(schema, name), ancestors: vec![] })
-            }
+            (Some(schema), Some(name)) => selection.selects(&TableRef::named(self.key.1, TableName::new(schema, name))),
             (Some(schema), None) => selection.covers_schema(schema),
             (None, _) => selection.covers_database(),
         }
@@ -42,6 +42,7 @@ impl Standalone {
 fn describe_sql(roots: &str, changed: &str) -> String {
     include_str!("describe.sql")
         .replace(":mentioned", include_str!("mentioned.sql"))
+        .replace(":meaning", MEANING)
         .replace(":roots", roots)
         .replace(":changed", changed)
 }

@@ -4,7 +4,7 @@
 //! objects are like now, and each destination compares that with what it was last told. A copy of the
 //! catalog at the source would make concurrent migrations wait for each other.
 
-use millrace_model::{Pattern, Result, Selection, Signal, quote_identifier};
+use millrace_model::{Pattern, Result, Signal, quote_identifier, report::Wish};
 use serde_json::json;
 
 use super::describe_sql;
@@ -89,13 +89,19 @@ impl Source {
 
     /// Tells the triggers which tables to publish, or with `None` that this capture does not count on them.
     /// When they begin to serve it, a signal says that changes before then are unknown.
-    pub async fn set_selections(&mut self, selections: Option<Vec<&Selection>>) -> Result<()> {
+    pub async fn set_selections(&mut self, wishes: Option<&[Wish]>) -> Result<()> {
         let like = |patterns: &[Pattern]| patterns.iter().map(Pattern::like).collect::<Vec<_>>();
-        let as_json = |selection: &Selection| {
+        let as_json = |Wish { selection, shaping, .. }: &Wish| {
+            let full: Vec<_> = shaping
+                .rules
+                .iter()
+                .filter(|(_, rule)| rule.may_need_old_rows())
+                .map(|(pattern, _)| pattern.like())
+                .collect();
             let everything = || vec![["%".to_owned(), "%".to_owned()]];
-            json!({ "tables": selection.tables.as_deref().map_or_else(everything, like), "exclude": like(&selection.exclude) })
+            json!({ "tables": selection.tables.as_deref().map_or_else(everything, like), "exclude": like(&selection.exclude), "full": full })
         };
-        let wanted = selections.map(|all| json!(all.into_iter().map(as_json).collect::<Vec<_>>()).to_string());
+        let wanted = wishes.map(|all| json!(all.iter().map(as_json).collect::<Vec<_>>()).to_string());
         let noted = self.noted_selections().await?;
         if noted == wanted {
             return Ok(());

@@ -43,9 +43,17 @@ END $millrace$;
 -- Says if it has joined or left.
 CREATE OR REPLACE FUNCTION millrace.publish(capture record, target oid) RETURNS text LANGUAGE plpgsql AS $millrace$
 DECLARE
+    wish record;
     it record;
 BEGIN
-    IF EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
+    -- A rule may need whole old rows.
+    SELECT count(*) > 0 AS selects, coalesce(bool_or(needs_full), false) AS needs_full INTO wish FROM jsonb_array_elements(capture.selections) selection, LATERAL (
+        SELECT bool_or(list = 'full') AS needs_full
+        FROM jsonb_each(selection) AS lists (list, patterns), jsonb_array_elements(patterns) pattern,
+            (SELECT target UNION SELECT pg_partition_ancestors(target)) AS family (id), pg_identify_object_as_address('pg_class'::regclass, id, 0)
+        WHERE object_names[1] LIKE pattern ->> 0 AND object_names[2] LIKE pattern ->> 1
+        HAVING bool_or(list = 'tables') AND NOT bool_or(list = 'exclude')) AS matched;
+    IF NOT wish.needs_full AND EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
         AND (SELECT relreplident = 'f' AND :has_usable_primary_key FROM pg_class c WHERE c.oid = target)
     THEN
         DELETE FROM millrace.replica_identities WHERE relation = target AND identity = 'd';
@@ -55,13 +63,7 @@ BEGIN
     END IF;
     SELECT relreplident, :identified AS identified, :has_virtual_column AS has_virtual_column,
         EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = capture.id) AS published,
-        pg_has_role(capture.owner, relowner, 'USAGE') AND EXISTS (
-            SELECT FROM jsonb_array_elements(capture.selections) selection WHERE (
-                SELECT bool_or(list = 'tables') AND NOT bool_or(list = 'exclude')
-                FROM jsonb_each(selection) AS lists (list, patterns), jsonb_array_elements(patterns) pattern,
-                    (SELECT c.oid UNION SELECT pg_partition_ancestors(c.oid)) AS family (id)
-                    JOIN pg_class member ON member.oid = family.id JOIN pg_namespace n ON n.oid = member.relnamespace
-                WHERE n.nspname LIKE pattern ->> 0 AND member.relname LIKE pattern ->> 1)) AS wanted
+        pg_has_role(capture.owner, relowner, 'USAGE') AND wish.selects AS wanted
     INTO it FROM pg_class c WHERE c.oid = target AND relkind = 'r' AND relpersistence = 'p';
     IF NOT FOUND OR NOT (it.published OR it.wanted) THEN
         RETURN NULL;
@@ -70,7 +72,7 @@ BEGIN
             EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', capture.objects, target::regclass);
         END IF;
         RETURN 'left';
-    ELSIF NOT it.identified THEN
+    ELSIF NOT it.identified OR wish.needs_full AND NOT it.published AND it.relreplident <> 'f' AND NOT it.has_virtual_column THEN
         INSERT INTO millrace.replica_identities VALUES (target, it.relreplident)
         ON CONFLICT (relation) DO UPDATE SET identity = excluded.identity, index_name = NULL;
         EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY FULL', target::regclass);

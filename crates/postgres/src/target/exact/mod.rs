@@ -39,6 +39,23 @@ fn unchanged(change: &Change<'_>) -> Vec<usize> {
     change.new_values().enumerate().filter(|(_, value)| *value == Value::Unchanged).map(|(column, _)| column).collect()
 }
 
+/// Where a rule has left rows there or missing, meeting that is no conflict.
+fn is_expected(change: &Change<'_>, kind: ConflictKind) -> bool {
+    match kind {
+        ConflictKind::RowExists => change.shape.omissions.keeps_rows,
+        ConflictKind::RowMissing => change.shape.omissions.lacks_rows,
+    }
+}
+
+fn treatment(change: &Change<'_>, on_conflict: OnConflict) -> OnConflict {
+    match change.op {
+        Op::Update | Op::Delete if is_expected(change, ConflictKind::RowMissing) => OnConflict::Ignore,
+        Op::Insert if is_expected(change, ConflictKind::RowExists) => OnConflict::Force,
+        Op::Update if is_expected(change, ConflictKind::RowExists) && change.old.is_some() => OnConflict::Force,
+        _ => on_conflict,
+    }
+}
+
 impl Target {
     pub(super) async fn write_exact(
         &mut self,
@@ -49,7 +66,7 @@ impl Target {
         for (number, window) in changes.chunks(in_flight).enumerate() {
             let mut work = Vec::with_capacity(window.len());
             for change in window {
-                work.push((change, self.prepare_change(change, on_conflict).await?));
+                work.push((change, self.prepare_change(change, treatment(change, on_conflict)).await?));
             }
             let outcomes = join_all(work.iter().map(|(change, steps)| self.write_change(change, steps))).await;
             for (index, (change, outcome)) in (number * in_flight..).zip(window.iter().zip(outcomes)) {
@@ -106,6 +123,7 @@ impl Target {
             |fault, conflict| Err(Box::new(Refusal { fault, change: None, conflict: Some(conflict), misfit: None }));
         let conflict = match outcome {
             Ok(None) => return Ok(None),
+            Ok(Some(kind)) if is_expected(change, kind) => return Ok(None),
             Ok(Some(kind)) => conflict(kind),
             Err(error) if error.is(UNIQUE_VIOLATION) => {
                 let conflict = conflict(ConflictKind::RowExists);

@@ -15,7 +15,7 @@ use crate::{
 
 fn check_columns(name: &TableName, found: &TargetTable, columns: &[&Object]) -> Result<()> {
     let mismatches = found.mismatches(columns);
-    if mismatches.is_empty() {
+    if mismatches.is_empty() || found.is_shared {
         return Ok(());
     }
     Err(Fault::blocked(
@@ -34,12 +34,13 @@ impl Target {
         let mut with_rows = Vec::new();
         for object in planner.new_tables() {
             let Some(table) = object.table() else { continue };
-            let (id, name) = (table.table.id, &table.table.name);
+            let (id, name) = (table.table.id, &table.table.target());
             let entry = terms.ledger.table(id).filter(|entry| entry.stage != Stage::Live || terms.occasion.brings(id));
             if entry.is_some() {
                 self.refuse_shared(name).await?;
             }
-            let Some(found) = self.find(name).await? else { continue };
+            // A shared table gets whatever this source needs, rather than be taken as it is.
+            let Some(found) = self.find(name).await?.filter(|found| !found.is_shared) else { continue };
             if let Some(entry) = entry {
                 if terms.occasion.change().is_none() || planner.treatment(object) == Treatment::Make {
                     check_columns(name, &found, &planner.columns(object.key))?;
@@ -48,7 +49,7 @@ impl Target {
                     match terms.occasion.consent() {
                         Consent::Forced => planner.altered.replace.push(id),
                         Consent::Skipped => planner.altered.aside.push(id),
-                        Consent::None | Consent::Resumed => with_rows.push(name),
+                        Consent::None | Consent::Resumed => with_rows.push(name.clone()),
                     }
                 }
             }
@@ -56,7 +57,7 @@ impl Target {
         }
         match (with_rows.first(), terms.occasion.change()) {
             (None, _) => Ok(()),
-            (Some(_), None) => Err(self.has_rows_fault(&with_rows)),
+            (Some(_), None) => Err(self.has_rows_fault(&with_rows.iter().collect::<Vec<_>>())),
             (Some(name), Some(_)) => Err(Fault::blocked(
                 format!("the source has a new table {name}, and the destination already has one with rows"),
                 "Rename, drop or empty it there, or resume with --force to have its rows replaced.",
@@ -77,7 +78,7 @@ impl Target {
             columns.entry(Key::relation(column.key.1)).or_default().push(column);
         }
         for entry in tables {
-            let name = &entry.table.name;
+            let name = &entry.table.target();
             self.refuse_shared(name).await?;
             let missing = || {
                 Fault::blocked(
@@ -89,12 +90,8 @@ impl Target {
             check_columns(name, &found, columns.get(&Key::relation(entry.table.id)).map_or(&[], Vec::as_slice))?;
         }
         let mut known = Known::default();
-        self.set_constraints_aside(
-            &tables.iter().map(|entry| &entry.table.name).collect::<Vec<_>>(),
-            &mut known,
-            snapshot,
-        )
-        .await?;
+        let names: Vec<TableName> = tables.iter().map(|entry| entry.table.target()).collect();
+        self.set_constraints_aside(&names.iter().collect::<Vec<_>>(), &mut known, snapshot).await?;
         self.save(&mut known).await?;
         self.end_schema_work().await
     }
@@ -117,16 +114,19 @@ impl Target {
     async fn refuse_shared(&self, table: &TableName) -> Result<()> {
         let query = format!(
             "SELECT done.name FROM millrace.done_tables JOIN millrace.done USING (stream)
-             WHERE table_name = {} AND stream <> {} AND installation = {}",
+             WHERE table_name = {} AND stream <> {} AND installation = {}
+                AND coalesce(entry::json #>> '{{table,binding,origin,column}}' <> {} OR entry::json #>> '{{table,binding,origin,source}}' = {}, true)",
             literal(&table.sql()),
             literal(self.stream.id.as_str()),
-            literal(self.stream.installation.as_str())
+            literal(self.stream.installation.as_str()),
+            literal(self.stream.origin.as_ref().map_or("", |origin| &origin.column)),
+            literal(self.stream.origin.as_ref().map_or("", |origin| &origin.source))
         );
         match self.text_rows(&query).await.doing("read the done-message table")?.concat().pop() {
             None => Ok(()),
             Some(other) => Err(Fault::setup(
                 format!("the stream {other} also fills {table} at this destination"),
-                "Exclude the table from one of the two subscriptions.",
+                "Exclude the table from one of the two subscriptions, or give two sources the same source_column.",
             )),
         }
     }

@@ -19,6 +19,7 @@ use millrace_model::{
 };
 use millrace_schedule::{Altered, Consent, Ledger};
 
+pub(super) use plan::own_rows;
 pub(super) use records::CREATE_TABLE;
 pub(super) use run::{shown, statement_fault};
 
@@ -27,7 +28,7 @@ use crate::{
     Explain,
     sql::{LOCK_SCHEMA, as_json, from_json, list, literal},
 };
-use plan::{Known, Occasion, Planner, Powers, Terms};
+use plan::{Known, Occasion, Planner, Powers, Share, Terms};
 use run::Run;
 
 /// Each statement of a description takes locks until its transaction ends, and there are only so many.
@@ -42,7 +43,8 @@ impl Target {
             self.replica
         );
         let found = self.text_rows(&as_json(&query)).await.and_then(|rows| from_json(&rows.concat().concat()));
-        Ok(found.doing("read the destination's roles")?.pop().unwrap_or_default())
+        let share = self.stream.origin.clone().map(|origin| Share { stream: self.stream.id.to_string(), origin });
+        Ok(Powers { share, ..found.doing("read the destination's roles")?.pop().unwrap_or_default() })
     }
 
     /// PostgreSQL alters no table that has checks outstanding.
@@ -117,7 +119,7 @@ impl Target {
         let mut planner = Planner::new(terms, known);
         let is_load = occasion.change().is_none();
         // Streams that share a destination take turns.
-        let lock = if is_load { LOCK_SCHEMA } else { "" };
+        let lock = if is_load || stream.origin.is_some() { LOCK_SCHEMA } else { "" };
         self.steer(lock).await?;
 
         let unfit = self.loading_tables_using(&planner.reshaped_types(), ledger).await?;
@@ -158,7 +160,7 @@ impl Target {
         run.notes.extend(refusals.into_iter().map(|fault| format!("{}. It stays there.", fault.cause)));
         run.check_held()?;
         self.save(&mut planner.known).await?;
-        planner.altered.needs_description = !is_load && planner.has_renamed && self.outdate_pending().await?;
+        planner.altered.needs_description |= !is_load && planner.has_renamed && self.outdate_pending().await?;
         self.end_schema_work().await?;
         planner.altered.notes.append(&mut run.notes);
         Ok(planner.altered)
@@ -178,7 +180,7 @@ impl Target {
              SELECT number FROM (VALUES (0, NULL) {}) AS loading (number, name)
              WHERE ('pg_class'::regclass::oid, to_regclass(name)::oid) IN (TABLE user_of)",
             list(types.iter().map(|name| literal(name)), ", "),
-            list(loading.map(|entry| format!(", ({}, {})", entry.table.id, literal(&entry.table.name.sql()))), "")
+            list(loading.map(|entry| format!(", ({}, {})", entry.table.id, literal(&entry.table.target().sql()))), "")
         );
         let found = self.text_rows(&query).await.doing("look at the destination's schema")?;
         Ok(found.concat().iter().filter_map(|id| id.parse().ok()).collect())

@@ -10,6 +10,7 @@ use serde::Deserialize;
 
 use super::{
     known::{State, word},
+    shared::Share,
     step::Statement,
     write::Writer,
 };
@@ -25,6 +26,8 @@ pub struct Powers {
     pub replica: bool,
     /// Every role, and whether Millrace's has its privileges.
     pub roles: BTreeMap<String, bool>,
+    #[serde(skip)]
+    pub share: Option<Share>,
 }
 
 impl Writer<'_> {

@@ -48,7 +48,11 @@ impl Planner<'_> {
                 self.known.all().map(|record| &record.object).filter(is_gone).map(|object| object.key).collect()
             }
         };
-        gone.retain(|key| self.known.state(*key) != Some(State::Kept));
+        // A schema without an owner is one that a rule has asked for.
+        let is_sources = |object: &Object| object.kind != Kind::Schema || object.owner.is_some();
+        gone.retain(|key| {
+            self.known.get(*key).is_some_and(|record| record.state != State::Kept && is_sources(&record.object))
+        });
         gone
     }
 
@@ -88,7 +92,7 @@ impl Planner<'_> {
     fn is_kept(&self, object: &Object) -> bool {
         let can_stay = match (object.kind, &object.detail) {
             (Kind::Column, _) => self.known.table_of(object).is_some(),
-            (Kind::Index, Some(Detail::Index { unique })) => !unique && object.definition.is_some(),
+            (Kind::Index, Some(Detail::Index { unique, .. })) => !unique && object.definition.is_some(),
             (kind, _) => {
                 is_shared(kind) || matches!(kind, Kind::Table | Kind::View | Kind::MaterializedView | Kind::Statistics)
             }
@@ -236,6 +240,17 @@ impl Planner<'_> {
         }
         steps.extend(moves.iter().map(|(before, after)| self.rename(before.key, after)).collect::<Vec<_>>());
         self.has_renamed |= !moves.is_empty();
+        // A shared column may have been replaced rather than renamed, and have taken its indexes with it.
+        for (column, _) in
+            moves.iter().filter(|(before, _)| before.kind == Kind::Column && self.terms.powers.share.is_some())
+        {
+            let parts = column.whole.into_iter().flat_map(|table| self.known.parts(table)).map(|part| &part.object);
+            let keys: Vec<Key> = parts
+                .filter(|part| (Kind::Constraint..=Kind::ForeignKey).contains(&part.kind))
+                .map(|part| part.key)
+                .collect();
+            keys.into_iter().for_each(|key| self.forget(key));
+        }
         steps
     }
 

@@ -8,7 +8,7 @@ use millrace_model::{
 use super::{step::Statement, write::Writer};
 use crate::sql::{list, literal};
 
-fn typed(column: &Column) -> String {
+pub fn typed(column: &Column) -> String {
     let collation = column.collation.as_ref().map(|collation| format!(" COLLATE {collation}"));
     format!("{}{}", column.type_name, collation.unwrap_or_default())
 }

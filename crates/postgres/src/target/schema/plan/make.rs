@@ -214,10 +214,19 @@ impl<'a> Planner<'a> {
             }
             _ => {}
         }
+        let is_shared = self.writer().share(object).is_some();
         for column in columns {
             self.record(column.clone(), state);
-            let statements = self.writer().attributes(None, column);
-            step.statements.extend(statements);
+            // Another source may have made the table without it.
+            let plain = Object {
+                detail: column.column().map(|it| Detail::Column(Column { missing: None, ..it.clone() })),
+                ..column.clone()
+            };
+            step.statements.extend(if is_shared {
+                self.writer().create(&plain, &[])
+            } else {
+                self.writer().attributes(None, column)
+            });
         }
         steps.push(step);
         steps

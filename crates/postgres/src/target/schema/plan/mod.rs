@@ -14,6 +14,7 @@ mod known;
 mod make;
 mod rows;
 mod scope;
+mod shared;
 mod step;
 mod write;
 
@@ -29,6 +30,7 @@ use millrace_schedule::{Altered, Consent, Ledger, Stage};
 pub use access::Powers;
 pub use known::{Known, Record, State};
 pub use make::{create_step, pending_in_order};
+pub use shared::{Share, own_rows};
 pub use step::{Statement, Step, Treatment};
 
 use scope::{Described, Scope};

@@ -89,7 +89,7 @@ impl Planner<'_> {
         for entry in unfit.iter().filter_map(|id| ledger.table(*id)) {
             self.altered.restart.push(entry.table.id);
             let own = self.known.object(Key::relation(entry.table.id)).map(|table| self.known.table_name(table));
-            emptied.extend(entry.replace.then(|| own.unwrap_or(entry.table.name.clone())));
+            emptied.extend(entry.replace.then(|| own.unwrap_or(entry.table.target())));
         }
         for object in self.objects().into_iter().filter(|object| object.kind == Kind::Table) {
             let (Some(before), Some(entry), Some(table)) =
@@ -122,7 +122,7 @@ impl Planner<'_> {
                 self.altered.replace.push(id);
                 self.note_loading(id);
                 emptied.extend((treatment == Treatment::Make).then_some(name));
-            } else if is_loading && (reshaped || name != table.table.name) {
+            } else if is_loading && (reshaped || name != table.table.target()) {
                 self.altered.restart.push(id);
                 emptied.extend((has_rows && reshaped && entry.replace && treatment == Treatment::Make).then_some(name));
             }

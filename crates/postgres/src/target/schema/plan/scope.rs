@@ -26,7 +26,7 @@ fn is_selected(object: &Object, selection: &Selection) -> bool {
         (Kind::Schema, _) => selection.covers_schema(&object.name),
         (Kind::View | Kind::MaterializedView | Kind::Sequence, Some(schema)) => {
             let name = TableName::new(&schema.name, &object.name);
-            selection.selects(&TableRef { id: object.key.1, name, ancestors: Vec::new() })
+            selection.selects(&TableRef::named(object.key.1, name))
         }
         (_, Some(schema)) if schema.name != "pg_catalog" => selection.covers_schema(&schema.name),
         _ => selection.covers_database(),

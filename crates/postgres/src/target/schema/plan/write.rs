@@ -27,9 +27,11 @@ impl Writer<'_> {
         let mut statements: Vec<Statement> = match (object.kind, object.table()) {
             (_, Some(table)) => {
                 let key = table.partition_by.as_ref().map(|key| format!(" PARTITION BY {key}")).unwrap_or_default();
-                vec![Statement::new(format!("CREATE TABLE {name} ({columns}){key}"))]
+                let is_there = self.share(object).and(self.known.exists(object));
+                vec![Statement::new(format!("CREATE TABLE {name} ({columns}){key}")).unless(is_there)]
             }
             (Kind::Composite, _) => vec![Statement::new(format!("CREATE TYPE {name} AS ({columns})"))],
+            (Kind::Column, _) if let Some(share) = self.share(object) => self.add_shared_column(object, share),
             (Kind::Column, _) => {
                 self.add_column(object).into_iter().chain(self.alter_column(None, object, false)).collect()
             }
@@ -54,7 +56,8 @@ impl Writer<'_> {
 
     /// The table may have it already, from a parent and perhaps not validated, or may have its index.
     fn add_constraint(&self, object: &Object) -> Vec<Statement> {
-        let (Some(Detail::Constraint { key, timing, valid }), Some(sql)) = (&object.detail, &object.definition) else {
+        let (Some(Detail::Constraint { key, timing, valid, .. }), Some(sql)) = (&object.detail, &object.definition)
+        else {
             return Vec::new();
         };
         let (alter, name, exists) =
@@ -229,7 +232,16 @@ impl Writer<'_> {
         self.parent_names(left).into_iter().map(leave).collect()
     }
 
-    pub fn rename(&self, object: &Object, name: &str) -> Option<Statement> {
+    pub fn rename(&self, object: &Object, name: &str) -> Vec<Statement> {
+        match (self.rename_alone(object, name), self.share(object)) {
+            (Some(rename), Some(share)) if object.kind == Kind::Column => {
+                self.rename_shared_column(object, rename, name, share)
+            }
+            (rename, _) => rename.into_iter().collect(),
+        }
+    }
+
+    fn rename_alone(&self, object: &Object, name: &str) -> Option<Statement> {
         let (alter, old, new) = (self.known.alter_whole(object), self.known.name(object), quote_identifier(name));
         let exists = self.known.exists(object)?;
         let sql = match object.kind {
@@ -250,6 +262,14 @@ impl Writer<'_> {
     }
 
     pub fn drop(&mut self, object: &Object) -> Vec<Statement> {
+        let drops = self.drop_alone(object);
+        match self.share(object) {
+            Some(share) => self.drop_shared(object, drops, share),
+            None => drops,
+        }
+    }
+
+    fn drop_alone(&mut self, object: &Object) -> Vec<Statement> {
         let (alter, name) = (self.known.alter_whole(object), self.known.name(object));
         let sql = match object.kind {
             Kind::Column => self.drop_column(object),

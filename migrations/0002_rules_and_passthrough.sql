@@ -1,4 +1,4 @@
-ALTER TABLE streams ADD rules jsonb NOT NULL DEFAULT '{}';
+ALTER TABLE streams ADD shaping jsonb NOT NULL DEFAULT '{}';
 
 -- SQL that operators have sent down a stream. Numbers rise within each capture.
 CREATE TABLE passthroughs (

@@ -1,0 +1,113 @@
+//! A subscription's rules on their way through the services, and as tied to one table.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    TableName, TableRef,
+    definitions::{Consolidate, MaskKey, Rule, Rules},
+    schema::Meaning,
+};
+
+/// All that a subscription says about rows, with its rule sets filled in.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Shaping {
+    pub rules: Rules,
+    pub origin: Option<Origin>,
+    pub mask_key: Option<MaskKey>,
+    pub consolidate: Consolidate,
+    pub dry_run: bool,
+}
+
+/// The column by which several sources' rows are told apart in one table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub column: String,
+    pub source: String,
+}
+
+impl Shaping {
+    /// Whether any table may be touched.
+    pub fn touches_rows(&self) -> bool {
+        let touches = |rule: &Rule| Rule { ddl: None, ..rule.clone() } != Rule::default();
+        self.origin.is_some() || self.consolidate != Consolidate::Off || self.rules.values().any(touches)
+    }
+
+    /// The rules that match, each laid over the less exact ones.
+    pub fn rule_for(&self, table: &TableRef) -> Rule {
+        let mut matching: Vec<_> = self.rules.iter().filter(|(pattern, _)| pattern.matches(table)).collect();
+        matching.sort_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)));
+        matching.into_iter().fold(Rule::default(), |merged, (pattern, rule)| {
+            // A partition goes to its parent's schema under its own name.
+            let target = rule
+                .target
+                .clone()
+                .map(|target| if pattern.matches_name(&table.name) { target } else { target.schema_only() });
+            merged.under(&Rule { target, ..rule.clone() })
+        })
+    }
+
+    pub fn exactness(&self, table: &TableRef) -> Option<(bool, usize)> {
+        self.rules.keys().filter(|pattern| pattern.matches(table)).map(|pattern| pattern.exactness()).max()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binding {
+    pub rule: Rule,
+    pub origin: Option<Origin>,
+    /// What stands for the key, if anything is masked.
+    pub mask_key: Option<MaskKey>,
+    /// The table as it was called when it first had a rule.
+    pub bound_as: TableRef,
+    pub columns: Vec<BoundColumn>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BoundColumn {
+    pub number: i32,
+    pub name: String,
+    /// Its name in the rule, if it has been renamed since.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub known_as: Option<String>,
+    pub meaning: Meaning,
+}
+
+impl BoundColumn {
+    pub fn rule_name(&self) -> &str {
+        self.known_as.as_deref().unwrap_or(&self.name)
+    }
+}
+
+impl Binding {
+    /// Whether the destination's table has other columns, or another name or key, than the source's.
+    pub fn reshapes(&self) -> bool {
+        let Rule { target, columns, rename, computed, mask, key, .. } = &self.rule;
+        let changes_columns = columns.is_some() || !(rename.is_empty() && computed.is_empty() && mask.is_empty());
+        changes_columns || target.is_some() || key.is_some() || self.origin.is_some()
+    }
+}
+
+impl TableRef {
+    /// Its name at the destination. One that several sources share does not follow any one's renames.
+    pub fn target(&self) -> TableName {
+        let Some(binding) = &self.binding else { return self.name.clone() };
+        let own = if binding.origin.is_some() { &binding.bound_as.name } else { &self.name };
+        binding.rule.target.as_ref().map_or(own.clone(), |target| target.of(own))
+    }
+
+    /// Whether a destination would hold the same rows under the other's binding.
+    pub fn delivers_as(&self, other: &TableRef) -> bool {
+        let terms = |table: &TableRef| {
+            let of = |binding: &Binding| {
+                (
+                    Rule { before_images: None, skip_unchanged: None, ..binding.rule.clone() },
+                    binding.origin.clone(),
+                    binding.mask_key.clone(),
+                )
+            };
+            table.binding.as_deref().map(of).unwrap_or_default()
+        };
+        terms(self) == terms(other)
+    }
+}

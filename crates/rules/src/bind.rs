@@ -1,0 +1,75 @@
+//! Ties a subscription's rules to one table.
+
+use std::sync::Arc;
+
+use millrace_model::{
+    TableRef,
+    binding::{Binding, BoundColumn, Shaping},
+    definitions::{Consolidate, Rule},
+    schema::{Key, Object},
+};
+
+use crate::without_key;
+
+/// `None` if the table goes through untouched. `earlier` is how it was bound until now.
+pub fn bind(
+    shaping: &Shaping,
+    table: &TableRef,
+    columns: Vec<BoundColumn>,
+    earlier: Option<&Binding>,
+) -> Option<Arc<Binding>> {
+    let present = TableRef { binding: None, ..table.clone() };
+    // A rule for the old name goes on counting, or a rename would lift a mask.
+    let rule_for =
+        |table: &TableRef| Some(Rule { ddl: None, ..shaping.rule_for(table) }).filter(|rule| *rule != Rule::default());
+    let bound_as = earlier.map_or(&present, |earlier| &earlier.bound_as);
+    let rule = match (rule_for(bound_as), rule_for(&present)) {
+        (Some(old), Some(new)) if shaping.exactness(&present) > shaping.exactness(bound_as) => Some(old.under(&new)),
+        (Some(old), Some(new)) => Some(new.under(&old)),
+        (old, new) => old.or(new),
+    };
+    if rule.is_none() && shaping.origin.is_none() && shaping.consolidate == Consolidate::Off {
+        return None;
+    }
+    let rule = rule.unwrap_or_default();
+    let binding = Binding {
+        mask_key: shaping.mask_key.clone().filter(|_| !rule.mask.is_empty()),
+        rule,
+        origin: shaping.origin.clone(),
+        bound_as: bound_as.clone(),
+        columns: earlier.map(|earlier| earlier.columns.clone()).unwrap_or_default(),
+    };
+    Some(rebind(&binding, columns))
+}
+
+/// The same rule over the columns as they are now. Each keeps the name by which the rule knows it.
+pub fn rebind(binding: &Binding, mut columns: Vec<BoundColumn>) -> Arc<Binding> {
+    for column in &mut columns {
+        let earlier = binding.columns.iter().find(|earlier| earlier.number == column.number);
+        column.known_as = earlier.map(|earlier| earlier.rule_name().to_owned()).filter(|known| *known != column.name);
+    }
+    Arc::new(Binding { columns, ..binding.clone() })
+}
+
+/// A table's columns among `objects`, in order.
+pub fn described_columns(objects: &[Object], table: u32) -> Vec<BoundColumn> {
+    let own = objects.iter().filter(|object| object.whole == Some(Key::relation(table)));
+    let bound = |object: &Object| {
+        Some(BoundColumn {
+            number: object.key.2,
+            name: object.name.clone(),
+            known_as: None,
+            meaning: object.column()?.meaning,
+        })
+    };
+    let mut columns: Vec<BoundColumn> = own.filter_map(bound).collect();
+    columns.sort_by_key(|column| column.number);
+    columns.dedup_by_key(|column| column.number);
+    columns
+}
+
+/// Whether the table's binding is what these rules make of it. `shaping` has its mask key.
+pub fn is_current(shaping: &Shaping, table: &TableRef) -> bool {
+    let binding = bind(&without_key(shaping), table, Vec::new(), table.binding.as_deref());
+    table.delivers_as(&TableRef { binding, ..table.clone() })
+}

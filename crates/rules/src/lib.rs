@@ -1,0 +1,25 @@
+//! What a subscription's rules make of rows and of the schema. No I/O.
+//!
+//! A rule is bound to a table's id and its columns' numbers, so it follows renames. The router keeps the
+//! bindings, and they travel with each table to apply and from there to a load. So the stream and a load
+//! always work by the same rule.
+
+mod bind;
+mod consolidate;
+mod copy;
+mod expr;
+mod layout;
+mod mask;
+mod project;
+mod rows;
+mod validate;
+
+pub use bind::{bind, described_columns, is_current, rebind};
+pub use consolidate::Consolidator;
+pub use copy::CopyShaper;
+pub use expr::Expression;
+pub use layout::Layout;
+pub use mask::{Masker, without_key};
+pub use project::project;
+pub use rows::RowShaper;
+pub use validate::validate;

@@ -1,0 +1,266 @@
+//! What rules make of the schema.
+//!
+//! A table whose rows are only filtered keeps all its parts. One whose columns or name change keeps only
+//! those that can be said again in the new names: columns, keys, plain indexes and foreign keys. The text
+//! of a default, a check or a view would name what is not there, and might show what is to be hidden.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use millrace_model::{
+    TableName, TableRef,
+    binding::Binding,
+    quote_identifier,
+    schema::{Column, Detail, Key, Kind, Object, Reference, SchemaRef},
+};
+use sha2::{Digest, Sha256};
+
+use crate::layout::{Content, Layout, Output};
+
+/// Beyond the numbers of real columns.
+const FIRST_ADDED_COLUMN: i32 = 2000;
+const CONSTRAINTS: u32 = 2606;
+
+/// A table that has a rule.
+struct Ruled {
+    binding: Arc<Binding>,
+    target: TableName,
+    /// `None` if the rule does not fit its columns.
+    layout: Option<Layout>,
+}
+
+fn number_for(text: &str) -> u32 {
+    u32::from_le_bytes(Sha256::digest(text)[..4].try_into().expect("four bytes"))
+}
+
+fn column_list(names: &[String]) -> String {
+    names.iter().map(|name| quote_identifier(name)).collect::<Vec<_>>().join(", ")
+}
+
+fn blank(key: Key, kind: Kind, whole: Option<Key>, name: &str) -> Object {
+    let (schema, signature, definition, settings, detail, owner, grants, comment, needs) = Default::default();
+    Object {
+        key,
+        kind,
+        whole,
+        schema,
+        name: name.into(),
+        signature,
+        definition,
+        settings,
+        detail,
+        owner,
+        grants,
+        comment,
+        needs,
+        changed: true,
+    }
+}
+
+impl Ruled {
+    fn output(&self, is_it: impl Fn(i32, &str) -> bool) -> Option<&Output> {
+        let index = self.binding.columns.iter().position(|column| is_it(column.number, &column.name))?;
+        self.layout.as_ref()?.outputs.iter().find(|output| output.source() == Some(index))
+    }
+
+    /// The names under which these are sent, if all are, and which of them are masked.
+    fn sent(&self, names: &[String], is_key: bool) -> Option<(Vec<String>, Vec<bool>)> {
+        let outputs = names.iter().map(|name| self.output(|_, own| own == name));
+        let (mut names, masks): (Vec<_>, _) = outputs
+            .map(|output| output.map(|it| (it.name.clone(), matches!(it.content, Content::Masked(_)))))
+            .collect::<Option<_>>()?;
+        names.extend(self.binding.origin.iter().filter(|_| is_key).map(|origin| origin.column.clone()));
+        Some((names, masks))
+    }
+
+    /// The table, with the schema, columns and key that the rule adds.
+    fn table(&self, mut table: Object) -> Vec<Object> {
+        let (whole, mut objects) = (Some(table.key), Vec::new());
+        if table.schema.as_ref().is_some_and(|schema| schema.name != self.target.schema) {
+            let schema = SchemaRef { id: number_for(&self.target.schema) | 1 << 31, name: self.target.schema.clone() };
+            let definition = Some(format!("CREATE SCHEMA {}", quote_identifier(&schema.name)));
+            objects.push(Object { definition, ..blank(schema.key(), Kind::Schema, None, &schema.name) });
+            (table.needs, table.schema) = (vec![schema.key()], Some(schema));
+        }
+        table.name.clone_from(&self.target.name);
+        table.settings.retain(|name, _| !matches!(name.as_str(), "identity" | "type"));
+        let outputs = self.layout.iter().flat_map(|layout| &layout.outputs);
+        for (number, output) in (FIRST_ADDED_COLUMN..).zip(outputs.clone().filter(|output| output.source().is_none())) {
+            let column = match &output.content {
+                Content::Computed(expression, _) => Column::of_type(expression.column_type()),
+                _ => Column { not_null: Some("NOT NULL".into()), ..Column::of_type((25, "text")) },
+            };
+            let object = blank(Key(table.key.0, table.key.1, number), Kind::Column, whole, &output.name);
+            objects.push(Object { detail: Some(Detail::Column(column)), ..object });
+        }
+        let key: Vec<String> = outputs.filter(|output| output.is_key).map(|output| output.name.clone()).collect();
+        if self.binding.rule.key.is_some()
+            && !key.is_empty()
+            && table.table().is_some_and(|it| it.partition_by.is_none())
+        {
+            let number = number_for(&format!("{} {:?}", self.target, self.binding.rule.key)) % (1 << 30);
+            let name = format!("key_{number}");
+            let definition =
+                format!("ALTER TABLE {} ADD CONSTRAINT {name} PRIMARY KEY ({})", self.target.sql(), column_list(&key));
+            let detail =
+                Detail::Constraint { valid: true, timing: String::new(), key: None, columns: key, references: None };
+            let object = blank(Key(CONSTRAINTS, table.key.1, 1 + number as i32), Kind::Constraint, whole, &name);
+            objects.push(Object { definition: Some(definition), detail: Some(detail), ..object });
+        }
+        objects.push(table);
+        objects
+    }
+
+    fn column(&self, mut object: Object) -> Option<Object> {
+        let output = self.output(|number, _| number == object.key.2)?;
+        let mut column = Column { identity: None, ..object.column()?.clone() };
+        if matches!(output.content, Content::Masked(_)) {
+            column = Column { not_null: column.not_null, version: column.version, ..Column::of_type((25, "text")) };
+            (object.needs, object.settings) = Default::default();
+        }
+        // Another source may have no value for it yet.
+        column.not_null =
+            column.not_null.filter(|_| self.binding.origin.is_none() || output.is_key).map(|_| "NOT NULL".into());
+        Some(Object { name: output.name.clone(), detail: Some(Detail::Column(column)), ..object })
+    }
+
+    fn key_or_index(&self, mut object: Object) -> Option<Object> {
+        let (table, name) = (self.target.sql(), quote_identifier(&object.name));
+        let definition = match object.detail.as_ref()? {
+            Detail::Constraint { key: Some(key), columns, timing, .. }
+                if key != "PRIMARY KEY" || self.binding.rule.key.is_none() =>
+            {
+                format!(
+                    "ALTER TABLE {table} ADD CONSTRAINT {name} {key} ({}) {timing}",
+                    column_list(&self.sent(columns, true)?.0)
+                )
+            }
+            Detail::Index { unique, columns: Some(columns), .. } if object.definition.is_some() => {
+                let kind = if *unique { "UNIQUE INDEX" } else { "INDEX" };
+                format!("CREATE {kind} {name} ON {table} ({})", column_list(&self.sent(columns, *unique)?.0))
+            }
+            _ => return None,
+        };
+        object.settings.clear();
+        Some(Object { definition: Some(definition), ..object })
+    }
+
+    /// Rows that the source no longer has may hold a unique value again, so only the key stays unique.
+    fn could_refuse_rows(&self, object: &Object) -> bool {
+        let is_key = |names: &[String]| {
+            self.sent(names, false).is_some_and(|(sent, _)| {
+                self.layout
+                    .iter()
+                    .flat_map(|layout| &layout.outputs)
+                    .filter(|output| output.is_key && output.source().is_some())
+                    .all(|key| sent.contains(&key.name))
+                    && self.layout.iter().flat_map(|layout| &layout.outputs).any(|output| output.is_key)
+            })
+        };
+        self.binding.rule.leaves_out_changes()
+            && match &object.detail {
+                Some(Detail::Constraint { key: Some(_), columns, .. }) => !is_key(columns),
+                Some(Detail::Index { unique: true, columns, .. }) => {
+                    object.definition.is_some() && !columns.as_deref().is_some_and(is_key)
+                }
+                _ => false,
+            }
+    }
+}
+
+fn foreign_key(mut object: Object, from: Option<&Ruled>, to: Option<&Ruled>) -> Option<Object> {
+    let Some(Detail::Constraint { columns, references: Some(reference), timing, valid, .. }) = &mut object.detail
+    else {
+        return None;
+    };
+    let Reference { from: from_name, to: to_name, columns: referenced, is_partitioned, table: parent_id } =
+        reference.clone();
+    let rules = || [from, to].into_iter().flatten().map(|ruled| &ruled.binding);
+    let lacks_rows = to.is_some_and(|to| to.binding.rule.filter.is_some() || to.binding.rule.key.is_some());
+    if lacks_rows || rules().any(|binding| binding.rule.leaves_out_changes()) {
+        return None;
+    } else if !rules().any(|binding| binding.reshapes()) {
+        return Some(object);
+    }
+    let side = |ruled: Option<&Ruled>, table: &TableName, names: &[String]| match ruled {
+        Some(ruled) => ruled.sent(names, true).map(|(names, masks)| (ruled.target.sql(), column_list(&names), masks)),
+        None => Some((table.sql(), column_list(names), vec![false; names.len()])),
+    };
+    let ((table, own, masks), (parent, theirs, their_masks)) =
+        (side(from, &from_name, columns)?, side(to, &to_name, &referenced)?);
+    (masks == their_masks && !is_partitioned).then_some(())?;
+    // Another source's rows may be half loaded.
+    *valid &= rules().all(|binding| binding.origin.is_none());
+    let (name, unchecked) = (quote_identifier(&object.name), if *valid { "" } else { " NOT VALID" });
+    let timing = if timing.starts_with("NOT") { "" } else { timing };
+    object.definition = Some(format!(
+        "ALTER TABLE {table} ADD CONSTRAINT {name} FOREIGN KEY ({own}) REFERENCES {parent} ({theirs}) {timing}{unchecked}"
+    ));
+    object.needs = object.whole.into_iter().chain([Key::relation(parent_id)]).collect();
+    Some(object)
+}
+
+/// `tables` are the stream's, with their bindings. Returns the objects that it gets, and those that it does not.
+pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableRef>) -> (Vec<Object>, BTreeSet<Key>) {
+    let keys: BTreeSet<Key> = objects.iter().map(|object| object.key).collect();
+    let related: BTreeSet<Key> = objects
+        .iter()
+        .flat_map(|object| object.needs.iter().chain(&object.whole).chain([&object.key]))
+        .copied()
+        .collect();
+    let ruled = tables.filter(|table| related.contains(&Key::relation(table.id))).filter_map(|table| {
+        let binding = table.binding.clone()?;
+        Some((
+            table.id,
+            Ruled { layout: Layout::new(&binding, &binding.columns).ok(), target: table.target(), binding },
+        ))
+    });
+    let ruled: BTreeMap<u32, Ruled> = ruled.collect();
+    let of = |key: Key| ruled.get(&key.as_relation()?);
+    let is_reshaped = |key: &Key| of(*key).is_some_and(|ruled| ruled.binding.reshapes());
+    let partitioned: BTreeSet<Key> =
+        objects.iter().filter(|it| it.table().is_some_and(|it| it.partition_by.is_some())).map(|it| it.key).collect();
+
+    let mut kept = Vec::new();
+    for mut object in objects {
+        if let (Some(Detail::Table(described)), Some(ruled)) = (&mut object.detail, of(object.key)) {
+            described.table.binding = Some(ruled.binding.clone());
+        }
+        let table = object.whole.unwrap_or(object.key);
+        match (object.kind, of(table)) {
+            (Kind::ForeignKey, from) => {
+                let Some(Detail::Constraint { references: Some(reference), .. }) = &object.detail else { continue };
+                let to = ruled.get(&reference.table);
+                kept.extend(foreign_key(object, from, to));
+            }
+            (_, Some(ruled)) if ruled.could_refuse_rows(&object) => {}
+            (kind, Some(ruled)) if ruled.binding.reshapes() => match kind {
+                Kind::Table => kept.extend(ruled.table(object)),
+                Kind::Column => kept.extend(ruled.column(object)),
+                Kind::Constraint | Kind::Index if !partitioned.contains(&table) => {
+                    kept.extend(ruled.key_or_index(object))
+                }
+                Kind::Place if object.place().is_some_and(|place| place.bound.is_some()) => kept.push(object),
+                _ => {}
+            },
+            _ if object.needs.iter().any(is_reshaped) => {}
+            _ => kept.push(object),
+        }
+    }
+    loop {
+        let left: BTreeSet<Key> = kept.iter().map(|object| object.key).collect();
+        let gone = &keys - &left;
+        let is_orphan = |object: &Object| {
+            let needs = object
+                .needs
+                .iter()
+                .filter(|_| !matches!(object.kind, Kind::Table | Kind::Column | Kind::Constraint | Kind::ForeignKey));
+            needs.chain(&object.whole).any(|key| gone.contains(key))
+        };
+        if kept.extract_if(.., |object| is_orphan(object)).count() == 0 {
+            return (kept, gone);
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! A stream's rules over a load's description and rows.
+
+use millrace_model::{
+    Fault, Result, Secrets, TableRef,
+    schema::{Description, LoadedTable},
+};
+use millrace_rules::{CopyShaper, Masker, described_columns, is_current, project, rebind};
+use millrace_store::StreamPlan;
+
+pub fn rule_fault(table: &TableRef, why: &str) -> Fault {
+    Fault::setup(
+        format!("the rule for {} cannot be followed: {why}", table.name),
+        "Change the rule or the row; the load then goes on.",
+    )
+}
+
+/// Shapes the description by the bindings that apply has reported. Returns a shaper for each of `loaded` that needs one.
+pub fn shape(
+    stream: &StreamPlan,
+    secrets: &dyn Secrets,
+    mut tables: Vec<TableRef>,
+    description: &mut Description,
+    loaded: &[LoadedTable],
+) -> Result<Vec<Option<(TableRef, CopyShaper)>>> {
+    tables.retain(|table| stream.selection.selects(table));
+    if let Some(table) = tables.iter().find(|table| !is_current(&stream.shaping, table)) {
+        return Err(Fault::passing(format!(
+            "the load waits until the stream has come to the changed rule for {}",
+            table.name
+        )));
+    }
+    if !stream.shaping.touches_rows() {
+        return Ok(loaded.iter().map(|_| None).collect());
+    }
+    let mut columns: std::collections::BTreeMap<u32, Vec<_>> = Default::default();
+    for object in description.objects.iter().filter(|object| object.column().is_some()) {
+        columns.entry(object.key.1).or_default().push(object.clone());
+    }
+    for table in &mut tables {
+        if let Some((binding, own)) = table.binding.as_ref().zip(columns.get(&table.id)) {
+            table.binding = Some(rebind(binding, described_columns(own, table.id)));
+        }
+    }
+    let (objects, gone) = project(std::mem::take(&mut description.objects), tables.iter());
+    description.objects = objects;
+    description.others.retain(|key| !gone.contains(key));
+    let masker = Masker::open(&stream.shaping, secrets)?;
+    let shaper = |loaded: &LoadedTable| {
+        let table = tables.iter().find(|table| table.id == loaded.id)?;
+        let shaper = CopyShaper::new(table, table.binding.as_ref()?, loaded.columns.as_ref()?, masker.as_ref());
+        Some(shaper.map(|shaper| (table.clone(), shaper)).map_err(|why| rule_fault(table, &why)))
+    };
+    loaded.iter().map(|loaded| shaper(loaded).transpose()).collect()
+}

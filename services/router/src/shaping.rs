@@ -1,0 +1,145 @@
+//! One subscription's rules at work: it keeps the bindings, and shapes each change. No I/O.
+
+use std::{collections::hash_map::Entry, sync::Arc};
+
+use foldhash::HashMap;
+use millrace_model::{
+    Change, Route, RuleFailure, TableRef,
+    schema::{Key, SchemaChange},
+};
+use millrace_rules::{Consolidator, Layout, Masker, RowShaper, bind, described_columns, project, rebind};
+
+/// Ties new routes' rules to the columns by which the `earlier` route knew them.
+pub fn carry_bindings(route: &mut Route, earlier: &Route) {
+    let bound: HashMap<u32, _> =
+        earlier.tables.iter().filter_map(|table| Some((table.id, table.binding.as_ref()?))).collect();
+    for table in &mut route.tables {
+        if let Some(earlier) = bound.get(&table.id) {
+            let columns = table.binding.as_ref().unwrap_or(earlier).columns.clone();
+            table.binding = bind(&route.shaping, table, columns, Some(earlier));
+        }
+    }
+}
+
+fn failure(table: &TableRef, cause: impl Into<String>) -> RuleFailure {
+    RuleFailure { table: table.clone(), cause: cause.into() }
+}
+
+/// Takes a schema change into the route's tables. Returns it as the route's streams get it, and the rules that it breaks.
+pub fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<RuleFailure>) {
+    let Route { tables, selection: Some(selection), shaping, .. } = route else { return (change.clone(), Vec::new()) };
+    let is_dropped = |table: u32, number: i32| {
+        change.dropped.iter().any(|dropped| dropped.key == Key(Key::relation(table).0, table, number))
+    };
+    let mut touched: Vec<u32> =
+        change.dropped.iter().filter(|dropped| dropped.key.2 > 0).map(|dropped| dropped.key.1).collect();
+    let fitted = |table: &&TableRef| {
+        table.binding.as_ref().is_some_and(|binding| Layout::new(binding, &binding.columns).is_ok())
+    };
+    let fitting: Vec<u32> =
+        tables.iter().filter(|table| touched.contains(&table.id)).filter(fitted).map(|table| table.id).collect();
+    for (id, described) in change.tables(selection) {
+        let earlier = tables
+            .iter()
+            .position(|own| own.id == id)
+            .map(|index| tables.remove(index))
+            .and_then(|table| table.binding);
+        let Some(described) = described else { continue };
+        let mut columns = described_columns(&change.objects, id);
+        // A transaction with an old snapshot may not see them all.
+        let unseen = earlier
+            .iter()
+            .flat_map(|earlier| &earlier.columns)
+            .filter(|old| columns.iter().all(|new| new.number != old.number));
+        columns.extend(unseen.cloned().collect::<Vec<_>>());
+        columns.sort_by_key(|column| column.number);
+        tables.push(TableRef {
+            binding: bind(shaping, &described.table, columns, earlier.as_deref()),
+            ..described.table.clone()
+        });
+    }
+    touched.dedup();
+    let mut failures = Vec::new();
+    for table in tables.iter_mut().filter(|table| touched.contains(&table.id)) {
+        let Some(binding) = table.binding.clone() else { continue };
+        let binding = rebind(
+            &binding,
+            binding.columns.iter().filter(|column| !is_dropped(table.id, column.number)).cloned().collect(),
+        );
+        let misfit = Layout::new(&binding, &binding.columns).err().filter(|_| fitting.contains(&table.id));
+        table.binding = Some(binding);
+        failures
+            .extend(misfit.map(|why| failure(table, format!("the source has dropped a column that it needs: {why}"))));
+    }
+    let mut projected = change.clone();
+    if shaping.touches_rows() {
+        projected.objects = project(projected.objects, tables.iter()).0;
+    }
+    (projected, failures)
+}
+
+pub struct Shaper {
+    masker: Option<Masker>,
+    compiled: HashMap<u32, RowShaper>,
+    consolidator: Option<Consolidator>,
+    /// The tables whose rule has failed in the open transaction, which is said once.
+    failed: Vec<u32>,
+}
+
+impl Shaper {
+    pub fn new(route: &Route, masker: Option<Masker>) -> Self {
+        Self {
+            masker,
+            compiled: HashMap::default(),
+            consolidator: Consolidator::new(route.shaping.consolidate),
+            failed: Vec::new(),
+        }
+    }
+
+    pub fn shape(
+        &mut self,
+        table: &TableRef,
+        change: &Change<'_>,
+        emit: &mut impl FnMut(&Change<'_>),
+    ) -> Option<RuleFailure> {
+        if self.failed.contains(&table.id) {
+            return None;
+        }
+        let cause = self.try_shape(table, change, emit).err()?;
+        self.failed.push(table.id);
+        Some(failure(table, cause))
+    }
+
+    fn try_shape(
+        &mut self,
+        table: &TableRef,
+        change: &Change<'_>,
+        emit: &mut impl FnMut(&Change<'_>),
+    ) -> Result<(), String> {
+        let Some(binding) = &table.binding else {
+            emit(change);
+            return Ok(());
+        };
+        let shaper = match self.compiled.entry(table.id) {
+            Entry::Occupied(entry) if Arc::ptr_eq(&entry.get().input, change.shape) => entry.into_mut(),
+            entry => entry.insert_entry(RowShaper::new(table, binding, change.shape, self.masker.as_ref())?).into_mut(),
+        };
+        match (shaper.shape(change).map_err(|why| format!("it fails on a row: {why}"))?, &mut self.consolidator) {
+            (Some(shaped), Some(consolidator)) => consolidator.push(&shaped, emit),
+            (Some(shaped), None) => emit(&shaped),
+            (None, _) => {}
+        }
+        Ok(())
+    }
+
+    /// Before the transaction ends, or the schema changes.
+    pub fn flush(&mut self, emit: &mut impl FnMut(&Change<'_>)) {
+        self.failed.clear();
+        self.consolidator.iter_mut().for_each(|consolidator| consolidator.flush(emit));
+    }
+
+    /// The bindings have changed.
+    pub fn forget(&mut self) {
+        self.compiled.clear();
+    }
+}

@@ -1,0 +1,95 @@
+//! A broker, and its topics as an ordinary client sees them.
+
+use std::time::Duration;
+
+use rdkafka::{
+    ClientConfig, Message, Offset, TopicPartitionList,
+    consumer::{BaseConsumer, Consumer},
+    error::KafkaError,
+    message::Headers,
+    producer::{BaseProducer, BaseRecord, Producer},
+};
+
+use crate::{PATIENCE, Server, until_some};
+
+#[derive(Clone, Debug)]
+pub struct Record {
+    pub partition: i32,
+    pub key: Option<Vec<u8>>,
+    pub value: Option<Vec<u8>>,
+    pub headers: Vec<(String, Vec<u8>)>,
+}
+
+pub struct Kafka(pub Server);
+
+impl Kafka {
+    pub fn start(properties: &[&str]) -> Self {
+        Self(Server::start("kafka", properties))
+    }
+
+    pub fn url(&self) -> String {
+        format!("kafka://127.0.0.1:{}", self.0.port)
+    }
+
+    /// The topics whose names start with `prefix`, as the broker's disk has them.
+    pub fn topics(&self, prefix: &str) -> Vec<String> {
+        let names = self.0.folder.join("data").read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+        let topics = names.filter_map(|name| Some(name.to_str()?.strip_suffix("-0")?.to_owned()));
+        topics.filter(|topic| topic.starts_with(prefix)).collect()
+    }
+
+    fn client(&self) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", format!("127.0.0.1:{}", self.0.port)).set("allow.auto.create.topics", "false");
+        config
+    }
+
+    /// All that is committed by now, partition by partition. It waits for the topic.
+    pub fn records(&self, topic: &str) -> Vec<Record> {
+        let mut config = self.client();
+        config.set("group.id", "test").set("enable.auto.commit", "false").set("isolation.level", "read_committed");
+        let consumer: BaseConsumer =
+            config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create().unwrap();
+        let mut unread = until_some(&format!("there is a topic {topic}"), || {
+            let metadata = consumer.fetch_metadata(Some(topic), PATIENCE).unwrap();
+            Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
+        });
+        let mut partitions = TopicPartitionList::new();
+        (0..unread as i32)
+            .for_each(|number| partitions.add_partition_offset(topic, number, Offset::Beginning).unwrap());
+        consumer.assign(&partitions).unwrap();
+        let (mut records, mut ended) = (Vec::new(), Vec::new());
+        while unread > 0 {
+            match consumer.poll(PATIENCE).expect("the broker answers") {
+                Ok(message) => records.push(Record {
+                    partition: message.partition(),
+                    key: message.key().map(Into::into),
+                    value: message.payload().map(Into::into),
+                    headers: message
+                        .headers()
+                        .iter()
+                        .flat_map(|headers| headers.iter())
+                        .map(|it| (it.key.into(), it.value.unwrap_or_default().into()))
+                        .collect(),
+                }),
+                Err(KafkaError::PartitionEOF(number)) if ended.contains(&number) => {}
+                Err(KafkaError::PartitionEOF(number)) => {
+                    ended.push(number);
+                    unread -= 1;
+                }
+                Err(error) => panic!("{topic}: {error}"),
+            }
+        }
+        records.sort_by_key(|record| record.partition);
+        records
+    }
+
+    /// To the first partition of a topic that exists.
+    pub fn send(&self, topic: &str, values: &[impl AsRef<[u8]>]) {
+        let producer: BaseProducer = self.client().set("enable.idempotence", "true").create().unwrap();
+        for value in values {
+            producer.send(BaseRecord::<(), _>::to(topic).partition(0).payload(value.as_ref())).unwrap();
+        }
+        producer.flush(Duration::from_secs(30)).unwrap();
+    }
+}
