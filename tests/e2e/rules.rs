@@ -99,7 +99,7 @@ fn a_table_arrives_in_its_rules_shape_and_the_rule_follows_renames() {
     pair.source.sql("BEGIN; INSERT INTO client VALUES (3, 'cy@example.com'); ALTER TABLE sale DROP area; COMMIT");
     pair.millrace
         .try_wait(&[])
-        .expect(1, &["rule for public.sale", "dropped a column", "\"region\"", "millrace define"]);
+        .expect(1, &["rule for public.sale", "dropped a column or key", "\"region\"", "millrace define"]);
     assert_eq!(pair.target.sql("SELECT count(*) FROM client"), "2");
     pair.millrace.define("rule_sets.european.where = 'id > 2'", &[]).expect(0, &[]);
     delivers(&pair, "SELECT id FROM sales.order ORDER BY id", "SELECT id FROM sale WHERE id > 2 ORDER BY id");
@@ -145,7 +145,10 @@ fn hidden_values_reach_no_queue_but_the_sources_own() {
 
 #[test]
 fn what_a_rule_cannot_mean_is_refused_at_its_place() {
-    let pair = live(&format!("{ITEMS} ALTER TABLE item ADD tags int[], ADD word text COLLATE \"und-x-icu\""), "");
+    let pair = live(
+        &format!("{ITEMS} CREATE TABLE twin (); ALTER TABLE item ADD tags int[], ADD word text COLLATE \"und-x-icu\""),
+        "",
+    );
     for (rule, said) in [
         ("where = 'id > 0 and lower(label) = 1'", &["line 7", "function lower", "id > 0 and >>>lower(label)"][..]),
         ("where = 'id > 0 label'", &["character 8", ">>>label"]),
@@ -163,6 +166,7 @@ fn what_a_rule_cannot_mean_is_refused_at_its_place() {
         ("mask = ['label']", &["mask_key"]),
         ("rename = { label = 'id' }", &["two columns"]),
         ("use = 'nothing'", &["rule_set \"nothing\""]),
+        ("target = 'twin'", &["both public.item and public.twin"]),
         ("target = 'a.b*'", &["is no target"]),
     ] {
         redefine(&pair, &format!("[subscriptions.mirror.rules.item]\n{rule}")).expect(2, said);
@@ -214,6 +218,14 @@ fn rules_choose_operations_keys_and_updates() {
         "1|item 1\n2|fourth\n3|item 3\n4|item 3\n5|item 5\n5|changed\nb|1"
     );
     assert_eq!(pair.millrace.conflicts().len(), 0);
+    pair.source.sql(
+        "ALTER TABLE item ADD n int; UPDATE item SET n = 1; ALTER TABLE item ALTER n SET NOT NULL, ADD CHECK (id < 5)",
+    );
+    pair.millrace.wait();
+    pair.source.sql("ALTER TABLE item ALTER n TYPE bigint");
+    pair.millrace.try_wait(&[]).expect(1, &["deletes = false has kept"]);
+    pair.millrace.ok(&["resume", STREAM, "--force"]);
+    pair.millrace.wait();
     pair.target.sql("DELETE FROM item WHERE id = 1");
     pair.source.sql("UPDATE item SET label = 'missing' WHERE id = 1");
     pair.millrace.try_wait(&[]).expect(1, &["is missing"]);
@@ -329,8 +341,7 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
     let compare = |source: &Database, name: &str| {
         for table in source.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").lines() {
             let columns = source.sql(&format!("SELECT string_agg(attname, ', ') FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"));
-            // The copy has the wider type as soon as one source has.
-            let columns = columns.replace("total", "total::numeric(8, 2)");
+
             let own =
                 source.sql(&format!("SELECT {} FROM {table} ORDER BY 1", columns.replace("email", &masked("email"))));
             assert_eq!(
@@ -369,4 +380,83 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
         "btree (handle)",
     ];
     assert_says(&target.schema_dump(), &keys);
+}
+
+#[test]
+fn a_table_that_comes_under_a_rule_is_shaped_by_it_and_stays_so() {
+    let keys = "mask_key = 'pepper'\nrules.o = { mask = ['e'], where = 'v > 0' }\nrules.tree.columns = ['id']\n";
+    let pair = live(
+        "CREATE TABLE o (id int PRIMARY KEY, v int, e text); CREATE TABLE tree (id int, e text) PARTITION BY LIST (id)",
+        keys,
+    );
+    pair.source.sql(
+        "CREATE TABLE n (LIKE o INCLUDING ALL); INSERT INTO n VALUES (1, 0, 'a'), (2, 1, 'b'), (3, 0, 'c'); DROP TABLE o; ALTER TABLE n RENAME TO o;
+         UPDATE o SET v = 1 WHERE id = 1; CREATE TABLE leaf (LIKE tree); INSERT INTO leaf VALUES (1, 'x'); ALTER TABLE tree ATTACH PARTITION leaf DEFAULT",
+    );
+    let selected = |table: &str| {
+        format!("SELECT id, v, {} FROM {table} WHERE v > 0 ORDER BY id; SELECT id FROM tree", masked("e"))
+    };
+    delivers(&pair, "TABLE o ORDER BY id; TABLE tree", &selected("o"));
+    pair.source.sql("ALTER TABLE o RENAME TO p");
+    for dry_run in [true, false] {
+        pair.millrace.wait();
+        redefine(&pair, &format!("dry_run = {dry_run}\n{keys}")).expect(0, &[]);
+    }
+    pair.millrace.try_wait(&[]).expect(1, &["already has rows"]);
+    pair.millrace.ok(&["load", STREAM]);
+    delivers(&pair, "TABLE p ORDER BY id; TABLE tree", &selected("p"));
+}
+
+#[test]
+fn sources_that_share_a_table_may_differ_in_types_keys_and_rules() {
+    let (sources, target, mut millrace) = ([SOURCES.database(), SOURCES.database()], TARGETS.database(), deployment());
+    sources[0].sql("CREATE TABLE c (id int PRIMARY KEY, v int UNIQUE, s varchar(5), n numeric(6, 2)); INSERT INTO c VALUES (1, 1, 'a', 1.25)");
+    sources[1].sql("CREATE TABLE c (id bigint CONSTRAINT other PRIMARY KEY, v int UNIQUE, s varchar(5), n numeric(6, 4)); INSERT INTO c VALUES (1e10, 1, 'b', 1.2345)");
+    let definitions = |rule: &str| {
+        let each = |(name, source): (&str, &Database)| {
+            format!(
+                "sources.{name}.url = '{}'\nsubscriptions.{name} = {{ source = '{name}', destinations = ['t'], source_column = 'origin', mask_key = 'k', rules.c = {{ {rule} }} }}\n",
+                source.url()
+            )
+        };
+        format!(
+            "destinations.t.url = '{}'\n{}",
+            target.url(),
+            ["a", "b"].into_iter().zip(&sources).map(each).collect::<String>()
+        )
+    };
+    millrace.serve(&target, &definitions("mask = ['v']"), &[]);
+    millrace.wait();
+    millrace.define(&definitions("computed.z = 'v * 2'"), &[]).expect(0, &[]);
+    for (migrating, change) in [
+        (0, "ALTER TABLE c ALTER s TYPE text; UPDATE c SET s = repeat('x', 30)"),
+        (1, "ALTER TABLE c ALTER s TYPE varchar(10)"),
+        (0, "ALTER TABLE c DROP CONSTRAINT c_v_key; INSERT INTO c VALUES (2, 1, 'y'); CREATE UNIQUE INDEX ON c (s)"),
+        (1, "INSERT INTO c VALUES (2, 2, 'b')"),
+        (0, "ALTER TABLE c DROP CONSTRAINT c_pkey, ADD PRIMARY KEY (id, v); INSERT INTO c VALUES (2, 3, 'z')"),
+        (1, "UPDATE c SET n = 2; ALTER TABLE c DROP CONSTRAINT other, ADD PRIMARY KEY (id, v), ALTER s TYPE text"),
+    ] {
+        millrace.wait();
+        sources[migrating].sql(change);
+        millrace.wait();
+        for (name, source) in ["a", "b"].iter().zip(&sources) {
+            let copied = target.sql(&format!("SELECT id, v, s, n, z FROM c WHERE origin = '{name}' ORDER BY 1, 2"));
+            assert_eq!(copied, source.sql("SELECT *, v * 2 FROM c ORDER BY 1, 2"), "{change}");
+        }
+    }
+    assert_says(&target.schema_dump(), &["PRIMARY KEY (id, v, origin)", "v integer"]);
+}
+
+#[test]
+fn without_event_triggers_a_rule_still_follows_renames() {
+    let mut pair = Pair::new("");
+    let role = crate::privileges::plain_role(&pair.source);
+    pair.source.sql(&format!("ALTER ROLE {role} REPLICATION; SET ROLE {role}; {ITEMS}"));
+    let text = definitions(&pair, "mask_key = 'pepper'\nrules.item.mask = ['label']");
+    pair.millrace.serve(&pair.target, &text.replacen(&pair.source.url(), &pair.source.url_as(&role), 1), &[]);
+    pair.millrace.wait();
+    pair.source.sql("ALTER TABLE item RENAME label TO title; INSERT INTO item VALUES (6, 'six')");
+    delivers(&pair, "TABLE item ORDER BY id", &format!("SELECT id, {} FROM item ORDER BY id", masked("title")));
+    pair.source.sql("ALTER TABLE item RENAME TO thing; INSERT INTO thing VALUES (7, 'seven')");
+    delivers(&pair, "TABLE thing ORDER BY id", &format!("SELECT id, {} FROM thing ORDER BY id", masked("title")));
 }

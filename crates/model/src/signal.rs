@@ -33,6 +33,8 @@ pub enum Signal {
 pub struct RuleFailure {
     pub table: TableRef,
     pub cause: String,
+    /// The source has changed the table unannounced, or does not log its old rows yet. A load mends that.
+    pub is_passing: bool,
 }
 
 /// An operator's SQL.
@@ -47,6 +49,8 @@ pub struct Passthrough {
 /// The tables of one subscription, and its streams.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Route {
+    #[serde(default)]
+    pub subscription: String,
     pub streams: Vec<Id>,
     pub tables: Vec<TableRef>,
     /// Its tables are not all published yet, so it keeps those that it had, and no marker counts for it.

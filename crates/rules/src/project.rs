@@ -21,6 +21,7 @@ use crate::layout::{Content, Layout, Output};
 
 /// Beyond the numbers of real columns.
 const FIRST_ADDED_COLUMN: i32 = 2000;
+const ORIGIN_COLUMN: i32 = 9000;
 const CONSTRAINTS: u32 = 2606;
 
 /// A table that has a rule.
@@ -92,6 +93,7 @@ impl Ruled {
                 Content::Computed(expression, _) => Column::of_type(expression.column_type()),
                 _ => Column { not_null: Some("NOT NULL".into()), ..Column::of_type((25, "text")) },
             };
+            let number = if matches!(output.content, Content::Origin(_)) { ORIGIN_COLUMN } else { number };
             let object = blank(Key(table.key.0, table.key.1, number), Kind::Column, whole, &output.name);
             objects.push(Object { detail: Some(Detail::Column(column)), ..object });
         }
@@ -128,18 +130,17 @@ impl Ruled {
 
     fn key_or_index(&self, mut object: Object) -> Option<Object> {
         let (table, name) = (self.target.sql(), quote_identifier(&object.name));
-        let definition = match object.detail.as_ref()? {
+        let definition = match object.detail.as_mut()? {
             Detail::Constraint { key: Some(key), columns, timing, .. }
                 if key != "PRIMARY KEY" || self.binding.rule.key.is_none() =>
             {
-                format!(
-                    "ALTER TABLE {table} ADD CONSTRAINT {name} {key} ({}) {timing}",
-                    column_list(&self.sent(columns, true)?.0)
-                )
+                *columns = self.sent(columns, true)?.0;
+                format!("ALTER TABLE {table} ADD CONSTRAINT {name} {key} ({}) {timing}", column_list(columns))
             }
             Detail::Index { unique, columns: Some(columns), .. } if object.definition.is_some() => {
+                *columns = self.sent(columns, *unique)?.0;
                 let kind = if *unique { "UNIQUE INDEX" } else { "INDEX" };
-                format!("CREATE {kind} {name} ON {table} ({})", column_list(&self.sent(columns, *unique)?.0))
+                format!("CREATE {kind} {name} ON {table} ({})", column_list(columns))
             }
             _ => return None,
         };
@@ -147,7 +148,7 @@ impl Ruled {
         Some(Object { definition: Some(definition), ..object })
     }
 
-    /// Rows that the source no longer has may hold a unique value again, so only the key stays unique.
+    /// Rows that the source no longer has may break a later constraint, or hold a unique value again. So only the key stays.
     fn could_refuse_rows(&self, object: &Object) -> bool {
         let is_key = |names: &[String]| {
             self.sent(names, false).is_some_and(|(sent, _)| {
@@ -161,7 +162,7 @@ impl Ruled {
         };
         self.binding.rule.leaves_out_changes()
             && match &object.detail {
-                Some(Detail::Constraint { key: Some(_), columns, .. }) => !is_key(columns),
+                Some(Detail::Constraint { key, columns, .. }) => key.is_none() || !is_key(columns),
                 Some(Detail::Index { unique: true, columns, .. }) => {
                     object.definition.is_some() && !columns.as_deref().is_some_and(is_key)
                 }
@@ -229,6 +230,11 @@ pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableR
             described.table.binding = Some(ruled.binding.clone());
         }
         let table = object.whole.unwrap_or(object.key);
+        if let (Some(Detail::Column(column)), Some(ruled)) = (&mut object.detail, of(table)) {
+            let may_lack_value =
+                ruled.binding.rule.leaves_out_changes() && column.identity.is_none() && !column.meaning.in_key;
+            column.not_null.take_if(|_| may_lack_value && ruled.binding.rule.key.is_none());
+        }
         match (object.kind, of(table)) {
             (Kind::ForeignKey, from) => {
                 let Some(Detail::Constraint { references: Some(reference), .. }) = &object.detail else { continue };

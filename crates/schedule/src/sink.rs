@@ -52,6 +52,8 @@ pub struct Altered {
     /// New tables that it does not have.
     pub aside: Vec<u32>,
     pub needs_description: bool,
+    /// The statements that `ddl = "stop"` holds back. Nothing of their transaction may be committed.
+    pub held: Vec<String>,
     /// For the operator.
     pub notes: Vec<String>,
 }

@@ -104,6 +104,7 @@ impl Follower<'_> {
         let routes = own.map(|((streams, wish), tables)| {
             let pending = tables.iter().any(|table| left.contains(&table.id));
             Route {
+                subscription: wish.subscription.clone(),
                 streams: streams.clone(),
                 tables,
                 pending,

@@ -143,6 +143,9 @@ impl Routing {
                                 (route.tables, route.shaping) = (earlier.tables.clone(), earlier.shaping.clone())
                             }
                             (false, _) => {
+                                // Its streams may all be new, and a mask must still outlast a rename.
+                                let earlier =
+                                    earlier.or(self.routes.iter().find(|old| old.subscription == route.subscription));
                                 earlier.into_iter().for_each(|earlier| carry_bindings(route, earlier));
                                 self.signal_route(route, header, &Signal::Tables(route.tables.clone()));
                             }
@@ -312,6 +315,7 @@ mod tests {
     fn log(ids: &[Id; 2]) -> Vec<Event> {
         let name = TableName::new("public", "t");
         let route = |id: &Id, tables: &[u32]| Route {
+            subscription: id.to_string(),
             streams: vec![id.clone()],
             pending: false,
             selection: None,

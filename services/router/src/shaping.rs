@@ -7,7 +7,7 @@ use millrace_model::{
     Change, Route, RuleFailure, TableRef,
     schema::{Key, SchemaChange},
 };
-use millrace_rules::{Consolidator, Layout, Masker, RowShaper, bind, described_columns, project, rebind};
+use millrace_rules::{Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, bind, described_columns, project, rebind};
 
 /// Ties new routes' rules to the columns by which the `earlier` route knew them.
 pub fn carry_bindings(route: &mut Route, earlier: &Route) {
@@ -22,7 +22,7 @@ pub fn carry_bindings(route: &mut Route, earlier: &Route) {
 }
 
 fn failure(table: &TableRef, cause: impl Into<String>) -> RuleFailure {
-    RuleFailure { table: table.clone(), cause: cause.into() }
+    RuleFailure { table: table.clone(), cause: cause.into(), is_passing: false }
 }
 
 /// Takes a schema change into the route's tables. Returns it as the route's streams get it, and the rules that it breaks.
@@ -33,6 +33,7 @@ pub fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<Ru
     };
     let mut touched: Vec<u32> =
         change.dropped.iter().filter(|dropped| dropped.key.2 > 0).map(|dropped| dropped.key.1).collect();
+    touched.extend(change.tables(selection).map(|(id, _)| id));
     let fitted = |table: &&TableRef| {
         table.binding.as_ref().is_some_and(|binding| Layout::new(binding, &binding.columns).is_ok())
     };
@@ -58,7 +59,7 @@ pub fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<Ru
             ..described.table.clone()
         });
     }
-    touched.dedup();
+
     let mut failures = Vec::new();
     for table in tables.iter_mut().filter(|table| touched.contains(&table.id)) {
         let Some(binding) = table.binding.clone() else { continue };
@@ -68,8 +69,9 @@ pub fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<Ru
         );
         let misfit = Layout::new(&binding, &binding.columns).err().filter(|_| fitting.contains(&table.id));
         table.binding = Some(binding);
-        failures
-            .extend(misfit.map(|why| failure(table, format!("the source has dropped a column that it needs: {why}"))));
+        let what =
+            if change.dropped.is_empty() { "altered the table" } else { "dropped a column or key that it needs" };
+        failures.extend(misfit.map(|why| failure(table, format!("the source has {what}: {why}"))));
     }
     let mut projected = change.clone();
     if shaping.touches_rows() {
@@ -107,7 +109,10 @@ impl Shaper {
         }
         let cause = self.try_shape(table, change, emit).err()?;
         self.failed.push(table.id);
-        Some(failure(table, cause))
+        let bound = table.binding.iter().flat_map(|binding| &binding.columns);
+        let is_unannounced =
+            change.shape.columns.iter().any(|sent| bound.clone().all(|column| column.name != sent.name));
+        Some(RuleFailure { is_passing: is_unannounced || cause.ends_with(NOT_LOGGED), ..failure(table, cause) })
     }
 
     fn try_shape(

@@ -185,7 +185,8 @@ pub struct Column {
 impl Column {
     /// Of a built-in type, given by its id and name.
     pub fn of_type((type_id, type_name): (u32, &str)) -> Self {
-        Self { type_name: type_name.into(), type_id, type_modifier: -1, ..Self::default() }
+        let meaning = Meaning { base_type: type_id, class: 'b', ..Meaning::default() };
+        Self { type_name: type_name.into(), type_id, type_modifier: -1, meaning, ..Self::default() }
     }
 }
 

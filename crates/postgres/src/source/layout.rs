@@ -203,6 +203,14 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
                 }
             }
         }
+        let mut targets = std::collections::BTreeMap::new();
+        for table in &tables {
+            if let Some(other) = targets.insert(table.target(), &table.name) {
+                let why =
+                    format!("both {other} and {} would fill {}; give each its own target", table.name, table.target());
+                layout.misfits.push(Invalid::new(Kind::Subscription, subscription, Some("rules"), why));
+            }
+        }
         let fatal = tables.is_empty() && selected().any(|candidate| !candidate.owned);
         if fatal {
             messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];
@@ -210,7 +218,8 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
         for pattern in selection.tables.iter().flatten().chain(shaping.rules.keys()) {
             if !candidates.iter().any(|candidate| pattern.matches(&candidate.table)) {
                 messages.push(format!(
-                    "no table matches {pattern}. Check its spelling; a name with capitals needs double quotes, as in SQL."
+                    "no table matches {pattern}. Check its spelling; a name with capitals needs double quotes, as in SQL. \
+                     If the table has been renamed, write its new name."
                 ));
             }
         }

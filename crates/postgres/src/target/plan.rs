@@ -73,7 +73,9 @@ impl Plan {
         for column in &mut shape.columns {
             let former =
                 former_names.and_then(|names| names.get(&column.name)).filter(|former| table.column(former).is_some());
-            column.name = former.unwrap_or(&column.name).clone();
+            let is_anothers = former_names.is_some_and(|names| names.values().any(|name| *name == column.name));
+            // No column has an empty name, so that one is left out.
+            column.name = former.or(Some(&column.name).filter(|_| !is_anothers)).cloned().unwrap_or_default();
         }
         let shape = &shape;
         let columns = shape.columns.iter().map(|source| match table.column(&source.name) {

@@ -260,9 +260,7 @@ impl Ledger {
             }
         }
         self.progress.routed = true;
-        let is_own =
-            |id: &u32| self.table(*id).is_some_and(|entry| !matches!(entry.stage, Stage::Wanted | Stage::Copying(_)));
-        self.allow_replacing(&reruled.iter().copied().filter(is_own).collect::<Vec<_>>());
+        self.allow_replacing_own(&reruled);
         added.extend(&reruled);
         if !added.is_empty() {
             self.describe_again(self.progress.done.at);

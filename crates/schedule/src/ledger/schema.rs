@@ -63,10 +63,13 @@ impl Ledger {
             return membership;
         }
         self.progress.schema_at = position;
-        let (mut wanted, mut left) = (Vec::new(), Vec::new());
+        let (mut wanted, mut left, mut reruled) = (Vec::new(), Vec::new(), Vec::new());
         for (id, table) in change.tables(selection) {
             match (self.tables.get(&id), table) {
-                (Some(entry), Some(table)) if entry.table != table.table => self.edit(id).table = table.table.clone(),
+                (Some(entry), Some(table)) if entry.table != table.table => {
+                    reruled.extend((!entry.table.delivers_as(&table.table)).then_some(id));
+                    self.edit(id).table = table.table.clone();
+                }
                 (None, Some(table)) => {
                     let is_new = change.joined.contains(&id) && change.empty.contains(&id)
                         || table.partition_by.is_some() && change.command.starts_with("CREATE");
@@ -91,12 +94,14 @@ impl Ledger {
         if !left.is_empty() {
             self.keep_tables(|table| !left.contains(&table.id));
         }
+        self.allow_replacing_own(&reruled);
+        wanted.extend(&reruled);
         // What refers to a table that was there before is in no signal about it.
         if change.undescribed.is_some() || !wanted.is_empty() {
             self.describe_again(position);
         }
         self.want(wanted);
-        self.note_bindings(&membership.arrived, false);
+        self.note_bindings(&membership.arrived, !reruled.is_empty());
         if !self.progress.described {
             let live =
                 change.rewritten.iter().filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live));
@@ -116,6 +121,11 @@ impl Ledger {
         if altered.needs_description {
             self.describe_again(position);
         }
+    }
+
+    /// Only for those whose rows at the destination the stream has brought.
+    pub(super) fn allow_replacing_own(&mut self, tables: &[u32]) {
+        self.allow_replacing(&self.ids(|entry| tables.contains(&entry.table.id) && !entry.stage.awaits_rows()));
     }
 
     pub fn allow_replacing(&mut self, tables: &[u32]) {

@@ -92,8 +92,8 @@ fn chunks_count_once_and_a_hole_asks_again() {
     assert_eq!(ledger.chunk(1, 5, 0, 10), Chunk::Drop);
     assert_eq!(ledger.chunk(1, 5, 10, 10), Chunk::Take { clear: None });
     assert_eq!(ledger.chunk(1, 5, 30, 10), Chunk::Drop);
-    assert!(ledger.takers(6, 1, at(0), &[1]).is_empty());
-    assert_eq!(ledger.takers(6, 2, at(0), &[1]).len(), 1);
+    assert!(ledger.takers(6, ledger.progress().request - 1, at(0), &[1]).is_empty());
+    assert_eq!(ledger.takers(6, ledger.progress().request, at(0), &[1]).len(), 1);
     start(&mut ledger, 1, 6, 0);
     assert_eq!(ledger.chunk(1, 6, 0, 10), Chunk::Take { clear: Some(true) });
 }
@@ -110,6 +110,6 @@ fn a_gap_loses_live_tables_until_a_snapshot_beyond_it() {
 
     order(&mut ledger, None);
     assert_eq!(ledger.phase(), Phase::Loading);
-    assert!(ledger.takers(2, 2, at(8), &[1]).is_empty());
-    assert_eq!(ledger.takers(2, 2, at(9), &[1]).len(), 1);
+    assert!(ledger.takers(2, ledger.progress().request, at(8), &[1]).is_empty());
+    assert_eq!(ledger.takers(2, ledger.progress().request, at(9), &[1]).len(), 1);
 }

@@ -154,12 +154,12 @@ impl Delivery<'_> {
             self.ledger.altered(&altered, *snapshot);
             self.reporter.add_notes([altered.notes, self.sink.set_sequences(&values).await?].concat());
         }
+        for table in loaded.iter().filter(|table| taken.contains(&table.id)) {
+            self.ledger.start_copy(table, attempt, *snapshot);
+        }
         let takers: Vec<_> = taken.iter().filter_map(|id| self.ledger.table(*id)).collect();
         if !takers.is_empty() {
             self.sink.prepare(&takers, description, *snapshot).await?;
-        }
-        for table in loaded.iter().filter(|table| taken.contains(&table.id)) {
-            self.ledger.start_copy(table, attempt, *snapshot);
         }
         Ok(())
     }

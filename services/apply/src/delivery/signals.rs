@@ -7,6 +7,21 @@ use millrace_wire::Header;
 
 use super::Delivery;
 
+/// Fails if `ddl = "stop"` has held anything back.
+pub(super) fn check_held(held: &[String]) -> Result<()> {
+    const MOST_SHOWN: usize = 30;
+    if held.is_empty() {
+        return Ok(());
+    }
+    let (shown, rest) = held.split_at(held.len().min(MOST_SHOWN));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    let fault = Fault::blocked(
+        format!("ddl = \"stop\" holds back `{}`{more}", shown.join("; ")),
+        "Make this transaction's schema changes at the destination by hand, or resume with --force to have them made.",
+    );
+    Err(Fault { held: true, ..fault })
+}
+
 impl Delivery<'_> {
     fn consent(&self, sequence: u64) -> Consent {
         let orders = &self.stream.orders;
@@ -19,9 +34,14 @@ impl Delivery<'_> {
     }
 
     /// Gives back those that count only once the transaction has been passed.
-    pub(super) async fn take_signal(&mut self, signal: Signal, header: Header) -> Result<Option<Signal>> {
+    pub(super) async fn take_signal(
+        &mut self,
+        signal: Signal,
+        header: Header,
+        held: &mut Vec<String>,
+    ) -> Result<Option<Signal>> {
         match signal {
-            Signal::Schema(change) => self.take_schema_change(&change, header).await?,
+            Signal::Schema(change) => held.extend(self.take_schema_change(&change, header).await?),
             Signal::Passthrough(passthrough) => self.take_passthrough(&passthrough, header).await?,
             Signal::Failure(failure) => self.take_failure(&failure, header)?,
             Signal::Sequences(values) => {
@@ -34,11 +54,13 @@ impl Delivery<'_> {
     }
 
     /// A table that is loading anyway, or whose rule has been changed since, is loaded instead.
-    fn take_failure(&mut self, RuleFailure { table, cause }: &RuleFailure, header: Header) -> Result<()> {
+    fn take_failure(&mut self, RuleFailure { table, cause, is_passing }: &RuleFailure, header: Header) -> Result<()> {
         let (id, mut altered) = (table.id, Altered::default());
         match self.ledger.table(id).map(|entry| &entry.stage) {
             None | Some(Stage::Aside | Stage::Lost) => {}
-            Some(Stage::Live) if !is_current(&self.stream.shaping, table) => altered.replace.push(id),
+            Some(Stage::Live) if *is_passing || !is_current(&self.stream.shaping, table) => {
+                (altered.replace, altered.needs_description) = (vec![id], true);
+            }
             Some(Stage::Live) if self.consent(header.sequence) == Consent::Skipped => {}
             Some(Stage::Live) => {
                 let load = format!("`millrace load {} --table {}`", self.stream.name(), table.name.shell_word());
@@ -52,7 +74,9 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<()> {
+    /// Returns the statements that are held back.
+    async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<Vec<String>> {
+        let mut held = Vec::new();
         self.has_altered = true;
         let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
         if self.ledger.follows_schema() {
@@ -60,9 +84,10 @@ impl Delivery<'_> {
             let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await?;
             self.ledger.altered(&altered, header.position);
             self.reporter.add_notes(altered.notes);
+            held = altered.held;
         }
         self.reporter.add_notes(membership.notes);
-        Ok(())
+        Ok(held)
     }
 
     async fn take_passthrough(&mut self, Passthrough { number, sql, .. }: &Passthrough, header: Header) -> Result<()> {

@@ -14,6 +14,7 @@ use super::{
     batch::{Batch, is_plain},
     crew::Ahead,
     feed::{Feed, Next},
+    signals::check_held,
 };
 
 /// How long a transaction stays open at the destination for its next part.
@@ -34,6 +35,8 @@ struct Written {
     changes: u64,
     /// Those that count once it has been passed.
     signals: Vec<Signal>,
+    /// Once a statement is held back, the rest of the transaction is read only for more of them.
+    held: Vec<String>,
 }
 
 impl From<Fault> for Box<Refused> {
@@ -100,7 +103,9 @@ impl Delivery<'_> {
                 rest.retain(|_| is_held.next() == Some(&true));
                 // Out of order, neither a conflict nor its blame can be trusted.
                 if self.sink.write(&rest, OnConflict::Stop).await.is_ok() {
-                    match self.complete(batch.last(), Written { changes: held.len() as u64, signals: Vec::new() }).await
+                    match self
+                        .complete(batch.last(), Written { changes: held.len() as u64, ..Written::default() })
+                        .await
                     {
                         Err(fault) if fault.severity == Severity::Blocked => {}
                         outcome => return outcome,
@@ -192,7 +197,8 @@ impl Delivery<'_> {
                     Item::Signal(signal) if self.ledger.is_new(piece.header.position) => {
                         self.write_changes(pieces, &starts, &std::mem::take(&mut changes), written).await?;
                         starts.fill(0);
-                        written.signals.extend(self.take_signal(signal, piece.header).await?);
+                        let taken = self.take_signal(signal, piece.header, &mut written.held).await;
+                        written.signals.extend(taken.or_else(|fault| check_held(&written.held).and(Err(fault)))?);
                     }
                     _ => {}
                 }
@@ -209,6 +215,9 @@ impl Delivery<'_> {
         changes: &[Change<'_>],
         written: &mut Written,
     ) -> Result<(), Box<Refused>> {
+        if !written.held.is_empty() {
+            return Ok(());
+        }
         let (orders, sequence, earlier) = (&self.stream.orders, pieces[0].header.sequence, written.changes);
         let locate = |index: usize| {
             let piece = starts.partition_point(|start| *start <= index) - 1;
@@ -246,6 +255,7 @@ impl Delivery<'_> {
 
     /// Commits what has been written, up to `last`.
     async fn complete(&mut self, last: &Piece, written: Written) -> Result<()> {
+        check_held(&written.held)?;
         let (header, before) = (last.header, self.ledger.progress().sequence);
         if self.stream.orders.skip.contains(&header.sequence) {
             self.store.record_skip(&self.stream.id, &record(last, 0, Resolution::Skipped, None)).await?;

@@ -36,7 +36,10 @@ pub fn shape(
     for object in description.objects.iter().filter(|object| object.column().is_some()) {
         columns.entry(object.key.1).or_default().push(object.clone());
     }
+    let described = description.objects.iter().filter_map(|object| object.table());
+    let names: std::collections::BTreeMap<u32, _> = described.map(|it| (it.table.id, it.table.name.clone())).collect();
     for table in &mut tables {
+        names.get(&table.id).into_iter().for_each(|name| table.name = name.clone());
         if let Some((binding, own)) = table.binding.as_ref().zip(columns.get(&table.id)) {
             table.binding = Some(rebind(binding, described_columns(own, table.id)));
         }

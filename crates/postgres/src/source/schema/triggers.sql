@@ -87,8 +87,9 @@ EXCEPTION WHEN OTHERS THEN
     RETURN NULL;
 END $millrace$;
 
--- PostgreSQL refuses SET UNLOGGED for a published table, and says beforehand only what was typed. So this takes
--- out the tables that may be meant, and returns them, so that those that stay logged are put back.
+-- For a published table PostgreSQL refuses SET UNLOGGED, and SET EXPRESSION on a virtual column. It says
+-- beforehand only what was typed. So this takes out the tables that may be meant, and returns them, so that
+-- those that stay logged are put back.
 CREATE OR REPLACE FUNCTION millrace.release(statement text) RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = '30s' AS $millrace$
 DECLARE
     part text := '(?:"(?:[^"]|"")+"|[[:alpha:]_][[:alnum:]_$]*)';
@@ -96,11 +97,11 @@ DECLARE
     released jsonb := '[]';
 BEGIN
     FOR meant IN SELECT DISTINCT c.oid, objects
-        FROM regexp_matches(statement, format('alter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(%1$s(?:\s*\.\s*%1$s)?)[^;]*set\s+unlogged', part), 'gi') typed,
+        FROM regexp_matches(statement, format('alter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(%1$s(?:\s*\.\s*%1$s)?)[^;]*set\s+(unlogged|expression)', part), 'gi') typed,
             parse_ident(typed[1]) name, pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             JOIN pg_publication_rel ON prrelid = c.oid JOIN millrace.captures() ON id = prpubid
         WHERE relname = name[cardinality(name)]::name AND (cardinality(name) = 1 OR nspname = name[1]) AND nspname <> 'millrace'
-            AND pg_has_role(session_user, relowner, 'MEMBER')
+            AND pg_has_role(session_user, relowner, 'MEMBER') AND (lower(typed[2]) = 'unlogged' OR :has_virtual_column)
     LOOP
         EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', meant.objects, meant.oid::regclass);
         released := released || jsonb_build_object('id', meant.oid::int8, 'publication', meant.objects);
@@ -212,7 +213,7 @@ BEGIN
     END IF;
 
     IF tg_event = 'ddl_command_start' THEN
-        IF statement ~* 'unlogged' THEN
+        IF statement ~* 'unlogged|expression' THEN
             PERFORM millrace.note(noted || jsonb_build_object('released', millrace.release(statement)));
         END IF;
         RETURN;

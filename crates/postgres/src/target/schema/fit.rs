@@ -37,6 +37,12 @@ impl Target {
             let (id, name) = (table.table.id, &table.table.target());
             let entry = terms.ledger.table(id).filter(|entry| entry.stage != Stage::Live || terms.occasion.brings(id));
             if entry.is_some() {
+                if let Some(other) = terms.ledger.tables().find(|other| {
+                    other.table.id != id && other.table.binding.is_some() && other.table.target() == *name
+                }) {
+                    let cause = format!("both {} and {} would fill {name}", other.table.name, table.table.name);
+                    return Err(Fault::blocked(cause, "Exclude one of them, or give it another target."));
+                }
                 self.refuse_shared(name).await?;
             }
             // A shared table gets whatever this source needs, rather than be taken as it is.

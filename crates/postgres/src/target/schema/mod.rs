@@ -158,7 +158,8 @@ impl Target {
         }
         let refusals = self.run_drops(planner.late_drops(), &mut run).await?;
         run.notes.extend(refusals.into_iter().map(|fault| format!("{}. It stays there.", fault.cause)));
-        run.check_held()?;
+        planner.keep_departed();
+        planner.altered.held = std::mem::take(&mut run.held);
         self.save(&mut planner.known).await?;
         planner.altered.needs_description |= !is_load && planner.has_renamed && self.outdate_pending().await?;
         self.end_schema_work().await?;

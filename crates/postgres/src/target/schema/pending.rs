@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Explain,
     error::DbError,
-    sql::literal,
+    sql::{LOCK_SCHEMA, literal},
     target::{Target, copy::classes},
 };
 
@@ -89,6 +89,8 @@ impl Target {
         let (powers, mut run) = (self.powers().await?, Run::default());
         for key in keys {
             self.begin_schema_work().await?;
+            // Another source's stream may be about to make the same.
+            self.steer(if self.stream.origin.is_some() { LOCK_SCHEMA } else { "" }).await?;
             let mut known = Known::default();
             self.fetch(&mut known, &[format!("{PENDING} AND {}", among("key", [key])), DEFAULT_GRANTS.into()]).await?;
             if let Some(object) = known.object(key) {
@@ -157,7 +159,7 @@ impl Target {
             "WITH RECURSIVE loaded AS (SELECT id FROM unnest({0}) id UNION SELECT pg_partition_ancestors(id) FROM unnest({0}) id),
              aside (id, name, is_root) AS (
                  SELECT conrelid, conname, true FROM pg_constraint
-                 WHERE (contype = 'f' AND NOT {1} AND conparentid = 0 OR contype = 'c' AND NOT convalidated AND coninhcount = 0)
+                 WHERE (contype = 'f' AND NOT {1} AND conparentid = 0 OR contype IN ('c', 'n') AND NOT convalidated AND coninhcount = 0)
                      AND (conrelid IN (TABLE loaded) OR confrelid IN (TABLE loaded))
                  UNION SELECT inhrelid, name, false FROM aside JOIN pg_inherits ON inhparent = id
                  JOIN pg_constraint ON conrelid = inhrelid AND conname = name AND contype = 'c' AND coninhcount > 0)

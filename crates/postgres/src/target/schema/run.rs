@@ -3,7 +3,7 @@
 use millrace_model::{Fault, Result, printable};
 
 use super::plan::{Statement, Step, Treatment};
-use crate::{Explain, error::DbError, sql::list, target::Target};
+use crate::{Explain, error::DbError, target::Target};
 
 /// The remedy for a statement that the destination refuses.
 pub(super) const BY_HAND: &str = "Remove that cause at the destination, or make the change there by hand.";
@@ -26,24 +26,9 @@ pub(in crate::target) fn statement_fault(error: &DbError, statement: &str, remed
 pub(super) struct Run {
     pub notes: Vec<String>,
     /// What `ddl = "stop"` holds back.
-    held: Vec<String>,
+    pub held: Vec<String>,
     /// Statements since this was last reset.
     pub count: usize,
-}
-
-impl Run {
-    /// Fails if anything was held back.
-    pub fn check_held(&self) -> Result<()> {
-        if self.held.is_empty() {
-            return Ok(());
-        }
-        let more = if self.held.len() > 5 { format!(" and {} more", self.held.len() - 5) } else { String::new() };
-        let fault = Fault::blocked(
-            format!("ddl = \"stop\" holds back `{}`{more}", list(self.held.iter().take(5), "; ")),
-            "Make this transaction's schema changes at the destination by hand, or resume with --force to have them made.",
-        );
-        Err(Fault { held: true, ..fault })
-    }
 }
 
 impl Target {

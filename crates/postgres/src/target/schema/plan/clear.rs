@@ -76,7 +76,16 @@ impl Planner<'_> {
                     && !self.described.contains_key(&old.key)
                     && !(is_command && gone.contains(&old.key))
             };
-            let Some(twin) = self.known.parts(whole).map(|part| &part.object).find(is_twin) else { continue };
+            let parts = || self.known.parts(whole).filter(|part| part.state != State::Kept).map(|part| &part.object);
+            let Some(twin) = parts().find(is_twin) else {
+                // REINDEX CONCURRENTLY has given it another id without a word, and now it gets another name.
+                let is_renaming = self.terms.occasion.change().is_some_and(|change| change.command == "ALTER INDEX");
+                let was_it = |old: &&Object| {
+                    old.kind == Kind::Index && old.detail == object.detail && !self.described.contains_key(&old.key)
+                };
+                dropped.extend(parts().find(was_it).filter(|_| is_renaming).map(|old| old.key));
+                continue;
+            };
             // The destination rebuilds the others by itself.
             let stays = match object.kind {
                 Kind::Default => false,
@@ -169,6 +178,35 @@ impl Planner<'_> {
         let sql = format!("{} ALTER {} DROP NOT NULL", self.known.alter_whole(object), self.known.name(object));
         let statement = Statement::new(sql).only_if(self.known.column_where(object, "attnotnull AND attidentity = ''"));
         Some(self.step(object, vec![statement]))
+    }
+
+    /// A table that has left the stream is kept, so it and its indexes give way when their names are used again.
+    pub fn keep_departed(&mut self) {
+        let has_left =
+            |object: &&Object| object.table().is_some_and(|table| !self.terms.selection.selects(&table.table));
+        for table in self.objects().into_iter().filter(has_left).collect::<Vec<_>>() {
+            let mut keys = self.known.all_parts(table.key);
+            // Other tables may draw on a sequence that is not an identity's.
+            keys.retain(|key| {
+                self.known.object(*key).is_some_and(|it| it.kind != Kind::Sequence || it.definition.is_none())
+            });
+            keys.into_iter()
+                .chain([table.key])
+                .for_each(|key| self.known.edit(key, |record| record.state.replace(State::Present, State::Kept)));
+        }
+    }
+
+    /// Those of them that have come back.
+    pub(super) fn revive(&mut self) {
+        let tables =
+            self.described.values().filter(|it| it.kind == Kind::Table && self.terms.ledger.table(it.key.1).is_some());
+        for table in
+            tables.map(|it| it.key).filter(|key| self.known.state(*key) == Some(State::Kept)).collect::<Vec<_>>()
+        {
+            for key in self.known.all_parts(table).into_iter().chain([table]) {
+                self.known.edit(key, |record| record.state.replace(State::Kept, State::Present));
+            }
+        }
     }
 
     fn forget(&mut self, key: Key) {

@@ -99,7 +99,7 @@ impl Writer<'_> {
         if was_identity.is_some() && after.identity.is_none() {
             add(format!("{alter} DROP IDENTITY"), "attidentity <> ''");
         }
-        if retyped {
+        if retyped && self.share(object).is_none() {
             // By way of text every type has a cast to every other, and an emptied table has no value to refuse.
             let through = if emptied { "::pg_catalog.text" } else { "" };
             let using = after.generated.is_none().then(|| format!(" USING {name}{through}::{}", after.type_name));
@@ -124,6 +124,9 @@ impl Writer<'_> {
             }
             _ => {}
         }
+        statements.extend(
+            self.share(object).filter(|_| retyped).into_iter().flat_map(|share| self.retype_shared(object, share)),
+        );
         statements
     }
 

@@ -18,10 +18,18 @@ pub enum State {
     Pending,
     /// The same, but its definition may use a name that has changed since.
     Outdated,
-    /// Dropped at the source, and still at the destination.
+    /// Dropped at the source or no longer selected, and still at the destination.
     Kept,
     /// The destination refused it, or was not to have it.
     Absent,
+}
+
+impl State {
+    pub fn replace(&mut self, from: State, to: State) {
+        if *self == from {
+            *self = to;
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -18,7 +18,9 @@ pub fn create_step(
         Kind::Index | Kind::Sequence if object.definition.is_none() => exists,
         _ => exists.map(|exists| format!("NOT ({exists})")),
     };
-    let statements = Writer { known, powers, notes }.create(object, columns);
+    let mut writer = Writer { known, powers, notes };
+    let only_if = only_if.into_iter().chain(writer.may_create_shared(object)).reduce(|a, b| format!("{a} AND {b}"));
+    let statements = writer.create(object, columns);
     Step { key: object.key, treatment: Treatment::Make, only_if, statements, optional: false }
 }
 
@@ -96,7 +98,7 @@ impl<'a> Planner<'a> {
             }
             return Vec::new();
         };
-        let is_load = self.terms.occasion.change().is_none();
+        let (is_load, before) = (self.terms.occasion.change().is_none(), self.without_stale_text(before, &after));
         let judges_rows = matches!(after.kind, Kind::Place | Kind::Contents) && before.detail != after.detail;
         let is_made = self.treatment(&after) == Treatment::Make;
         if state != State::Present || is_made && judges_rows && self.must_wait(&after) {
@@ -119,6 +121,32 @@ impl<'a> Planner<'a> {
         let statements = self.writer().alter(&before, &after, emptied);
         let only_if = self.known.exists(&after).filter(|_| !matches!(after.kind, Kind::Table | Kind::Column));
         vec![Step { only_if, optional: is_load && self.is_optional(&after), ..self.step(&after, statements) }]
+    }
+
+    /// Others may have swapped names since it was recorded, so the same text can mean something new.
+    fn without_stale_text(&self, mut before: Object, after: &Object) -> Object {
+        let is_redefined = match (self.terms.occasion.change().map(|change| change.command.as_str()), before.kind) {
+            (None, kind) => {
+                matches!(kind, Kind::View | Kind::Function | Kind::Policy | Kind::Ownership)
+                    && before.needs != after.needs
+            }
+            (Some("CREATE FUNCTION" | "CREATE PROCEDURE"), Kind::Function)
+            | (Some("CREATE VIEW"), Kind::View)
+            | (Some("CREATE TRIGGER"), Kind::Trigger)
+            | (Some("CREATE RULE"), Kind::Rule)
+            | (Some("ALTER POLICY"), Kind::Policy) => true,
+            (Some("ALTER SEQUENCE"), Kind::Ownership) | (Some("ALTER DOMAIN"), Kind::Domain) => {
+                self.treatment(after) == Treatment::Make
+            }
+            _ => false,
+        };
+        match before.kind {
+            _ if !is_redefined => {}
+            Kind::Policy => before.detail = None,
+            Kind::Domain => before.settings.get_mut("default").into_iter().for_each(|(set, _)| set.clear()),
+            _ => before.definition = None,
+        }
+        before
     }
 
     fn is_optional(&self, object: &Object) -> bool {

@@ -111,6 +111,7 @@ impl<'a> Planner<'a> {
             created: BTreeSet::new(),
             lingering: Vec::new(),
         };
+        planner.revive();
         planner.scope =
             scope::scope(&planner.described, &planner.known, terms.selection, &|table| planner.carries(table));
         for entry in terms.ledger.tables().filter(|entry| !matches!(entry.stage, Stage::Live | Stage::Aside)) {

@@ -1,7 +1,7 @@
 //! The tables whose rows at the destination are of no use after a change.
 
 use millrace_model::{
-    Fault, Result, TableName,
+    Fault, Op, Result, TableName,
     definitions::Ddl,
     schema::{Detail, Key, Kind, Object},
 };
@@ -110,10 +110,15 @@ impl Planner<'_> {
                     continue;
                 }
                 let is_allowed = is_loading && entry.replace || self.terms.occasion.consent() == Consent::Forced;
-                if before.holds_more && self.rule(object) == Ddl::Keep && !is_allowed {
+                let keeps_rows = table.table.binding.as_ref().is_some_and(|binding| !binding.rule.passes(Op::Delete));
+                let keeper = if keeps_rows { "deletes = false" } else { "ddl = \"keep\"" };
+                if (keeps_rows && !self.terms.occasion.brings(id)
+                    || before.holds_more && self.rule(object) == Ddl::Keep)
+                    && !is_allowed
+                {
                     return Err(Fault::blocked(
                         format!(
-                            "{name} must be loaded again, which would lose the rows or columns that ddl = \"keep\" has kept"
+                            "{name} must be loaded again, which would lose the rows or columns that {keeper} has kept"
                         ),
                         format!("Save what you need, and run `millrace load` with --table {}.", name.shell_word()),
                     ));

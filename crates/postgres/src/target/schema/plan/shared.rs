@@ -2,16 +2,16 @@
 //!
 //! Each stream makes whatever it needs unless that is there, touches only its own rows, and drops a thing
 //! only if no other stream has it on record. So a column that one source has renamed is there under both
-//! names until the last has.
+//! names until the last has. What could refuse rows goes the other way: it is there only while all have it.
 
 use millrace_model::{
     binding::Origin,
     quote_identifier,
-    schema::{Kind, Object},
+    schema::{Detail, Kind, Object},
 };
 
 use super::{columns::typed, step::Statement, write::Writer};
-use crate::sql::literal;
+use crate::sql::{list, literal};
 
 /// The stream's own part in such tables.
 #[derive(Debug)]
@@ -25,6 +25,26 @@ pub fn own_rows(origin: &Origin) -> String {
     format!("{} OPERATOR(pg_catalog.=) {}", quote_identifier(&origin.column), literal(&origin.source))
 }
 
+/// Types by id and name. Without a length or precision, each takes all values of those before it.
+const LADDERS: [&[(u32, &str)]; 4] = [
+    &[(21, "smallint"), (23, "integer"), (20, "bigint"), (1700, "numeric")],
+    &[(700, "real"), (701, "double precision")],
+    &[(1082, "date"), (1114, "timestamp"), (1184, "timestamptz")],
+    &[(1043, "varchar"), (25, "text")],
+];
+
+/// The condition that the table `own` has a `part` which passes `test`.
+fn has_part(test: &str) -> String {
+    format!(
+        "EXISTS (SELECT FROM millrace.done_objects part WHERE (part.stream, part.whole) = (own.stream, own.key) AND part.state <> 'absent' AND {test})"
+    )
+}
+
+fn can_refuse_rows(object: &Object) -> bool {
+    object.definition.is_some()
+        && matches!(object.detail, Some(Detail::Constraint { .. } | Detail::Index { unique: true, .. }))
+}
+
 impl Writer<'_> {
     /// If the object is a shared table, or a part of one.
     pub(super) fn share(&self, object: &Object) -> Option<&Share> {
@@ -34,23 +54,68 @@ impl Writer<'_> {
             .filter(|_| self.known.table_of(object).is_some_and(|table| table.table.binding.is_some()))
     }
 
-    fn others_have(&self, object: &Object, share: &Share) -> String {
+    /// The condition that another stream has the table of `object` on record, as `own`, and that this passes `test`.
+    fn any_other(&self, object: &Object, share: &Share, test: &str) -> String {
         let table = self.known.table_name(self.known.whole(object).unwrap_or(object));
-        let part = object.whole.map(|_| {
-            format!(
-                "AND EXISTS (SELECT FROM millrace.done_objects part
-                    WHERE (part.stream, part.whole, part.name) = (own.stream, own.key, {}) AND part.state <> 'absent')",
-                literal(&object.name)
-            )
-        });
         format!(
-            "EXISTS (SELECT FROM millrace.done_objects own WHERE stream <> {} AND name = {} AND state <> 'absent'
-                AND record::json #>> '{{object,kind}}' = 'table' AND record::json #>> '{{object,schema,name}}' = {} {})",
-            literal(&share.stream),
-            literal(&table.name),
-            literal(&table.schema),
-            part.unwrap_or_default()
-        )
+"EXISTS (SELECT FROM millrace.done_objects own WHERE stream <> {} AND name = {} AND state <> 'absent'
+                AND record::json #>> '{{object,kind}}' = 'table' AND record::json #>> '{{object,schema,name}}' = {} AND {test})",
+literal(&share.stream), literal(&table.name), literal(&table.schema)
+)
+    }
+
+    fn others_have(&self, object: &Object, share: &Share) -> String {
+        let test = object.whole.map_or("true".into(), |_| has_part(&format!("part.name = {}", literal(&object.name))));
+        self.any_other(object, share, &test)
+    }
+
+    /// A key or a foreign key waits for the last source. A table has one primary key, whatever each calls it.
+    pub(super) fn may_create_shared(&self, object: &Object) -> Option<String> {
+        let share = self.share(object).filter(|_| can_refuse_rows(object))?;
+        let is_same = match object.kind {
+            Kind::ForeignKey => format!("part.name = {}", literal(&object.name)),
+            _ => format!(
+                "part.record::jsonb #> '{{object,detail}}' = {}",
+                literal(&serde_json::json!(object.detail).to_string())
+            ),
+        };
+        let all_have = format!("NOT {}", self.any_other(object, share, &format!("NOT {}", has_part(&is_same))));
+        let is_primary =
+            matches!(&object.detail, Some(Detail::Constraint { key: Some(key), .. }) if key == "PRIMARY KEY");
+        let table = literal(&self.known.whole_name(object));
+        Some(format!(
+            "{all_have} AND NOT EXISTS (SELECT FROM pg_index WHERE {is_primary} AND indisprimary AND indrelid = to_regclass({table}))"
+        ))
+    }
+
+    /// While the sources differ, the column has a type that takes the values of all.
+    pub(super) fn retype_shared(&self, object: &Object, share: &Share) -> Vec<Statement> {
+        let Some(column) = object.column() else { return Vec::new() };
+        let (name, wanted) = (self.known.name(object), literal(&column.type_name));
+        let is_other_type = format!(
+            "part.name = {} AND part.record::json #>> '{{object,detail,column,type_name}}' <> {wanted}",
+            literal(&object.name)
+        );
+        let others_differ = self.any_other(object, share, &has_part(&is_other_type));
+        let to = |type_name: &str, test: String| {
+            let sql = format!(
+                "{} ALTER {name} TYPE {type_name} USING {name}::pg_catalog.text::{type_name}",
+                self.known.alter_whole(object)
+            );
+            Statement::new(sql).only_if(
+                self.known.column_where(object, &format!("format_type(atttypid, atttypmod) <> {wanted} AND {test}")),
+            )
+        };
+        let rungs =
+            LADDERS.into_iter().find(|ladder| ladder.iter().any(|(id, _)| *id == column.type_id)).unwrap_or_default();
+        let own = rungs.iter().position(|(id, _)| *id == column.type_id).unwrap_or(0);
+        let widen = rungs.iter().enumerate().map(|(rung, (id, _))| {
+            let (wider, wider_name) = rungs[rung.max(own)];
+            to(wider_name, format!("atttypid = {id} AND (atttypid, atttypmod) <> ({wider}, -1) AND {others_differ}"))
+        });
+        let kin = list(rungs.iter().map(|(id, _)| format!(", {id}")), "");
+        let last_resort = to("text", format!("atttypid NOT IN (25{kin}) AND {others_differ}"));
+        widen.chain([last_resort, to(&column.type_name, format!("NOT {others_differ}"))]).collect()
     }
 
     fn update_own(&self, column: &Object, assignments: &str, share: &Share) -> Statement {
@@ -70,10 +135,17 @@ impl Writer<'_> {
             .missing
             .as_ref()
             .map(|value| self.update_own(object, &format!("{name} = {}", literal(value)), share));
-        [add.unless(self.known.exists(object))].into_iter().chain(fill).collect()
+        [add.unless(self.known.exists(object))]
+            .into_iter()
+            .chain(self.retype_shared(object, share))
+            .chain(fill)
+            .collect()
     }
 
     pub(super) fn drop_shared(&self, object: &Object, drops: Vec<Statement>, share: &Share) -> Vec<Statement> {
+        if can_refuse_rows(object) {
+            return drops;
+        }
         let (others, name) = (self.others_have(object, share), self.known.name(object));
         let clear = match object.kind {
             Kind::Table => Some(Statement::new(format!("DELETE FROM {name} WHERE {}", own_rows(&share.origin)))),
@@ -102,12 +174,13 @@ impl Writer<'_> {
         let renamed = Object { name: name.into(), ..object.clone() };
         let ([old, new], others) =
             ([object, &renamed].map(|it| self.known.column_where(it, "true")), self.others_have(object, share));
-        let column = object.column().map(typed).unwrap_or_default();
+        let (column, own_type) = object.column().map(|it| (typed(it), &*it.type_name)).unwrap_or_default();
         let (from, to, alter) = (self.known.name(object), quote_identifier(name), self.known.alter_whole(object));
         vec![
             rename.only_if(format!("{old} AND NOT {new} AND NOT {others}")),
             Statement::new(format!("{alter} ADD COLUMN {to} {column}")).only_if(format!("{old} AND NOT {new}")),
-            self.update_own(object, &format!("{to} = {from}, {from} = NULL"), share).only_if(old.clone()),
+            self.update_own(object, &format!("{to} = {from}::pg_catalog.text::{own_type}, {from} = NULL"), share)
+                .only_if(old.clone()),
             Statement::new(format!("{alter} DROP COLUMN {from}")).only_if(format!("{old} AND NOT {others}")),
         ]
     }

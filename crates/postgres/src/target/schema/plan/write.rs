@@ -104,7 +104,13 @@ impl Writer<'_> {
                 Some(Detail::Constraint { valid, timing, .. }),
             ) => {
                 let alter = self.known.alter_whole(after);
-                let validate = (*valid && !was_valid).then(|| format!("{alter} VALIDATE CONSTRAINT {name}"));
+                let is_lax =
+                    |object: &Object| object.definition.as_ref().is_some_and(|sql| sql.ends_with(" NOT ENFORCED"));
+                let validate = match (is_lax(before), is_lax(after)) {
+                    (true, false) => Some(format!("{alter} ALTER CONSTRAINT {name} ENFORCED")),
+                    (false, true) => Some(format!("{alter} ALTER CONSTRAINT {name} NOT ENFORCED")),
+                    _ => (*valid && !was_valid).then(|| format!("{alter} VALIDATE CONSTRAINT {name}")),
+                };
                 let retime =
                     (was != timing && self.powers.replica).then(|| format!("{alter} ALTER CONSTRAINT {name} {timing}"));
                 validate.into_iter().chain(retime).map(Statement::new).collect()
