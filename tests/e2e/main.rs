@@ -5,6 +5,7 @@ mod api;
 mod backlog;
 mod cases;
 mod conflicts;
+mod consumers;
 mod crashes;
 mod definitions;
 mod expressions;

@@ -69,6 +69,7 @@ fn statements(logs: Logs) -> Vec<Statement> {
     let mut statements = Vec::new();
     for (shape, log) in logs.values() {
         let changes = log.iter().map(|(op, old, new)| Change {
+            lsn: Default::default(),
             shape,
             op: *op,
             old: old.as_deref().map(Row),
@@ -144,7 +145,7 @@ impl Contender for Limit<'_> {
     fn get_ready(&mut self) {
         let (mut commits, mut logs, mut count) = (Vec::new(), Logs::new(), 0);
         self.stage.runtime.block_on(self.decode(|logged| match logged {
-            Logged::Change(Change { shape, op, old, new }) => {
+            Logged::Change(Change { shape, op, old, new, .. }) => {
                 let (_, log) = logs.entry(shape.table).or_insert_with(|| (shape.clone(), Vec::new()));
                 log.push((op, old.map(|row| row.0.to_vec()), new.map(|row| row.0.to_vec())));
                 count += 1;

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::{Budget, Pattern, definitions::Ddl};
+use millrace_model::{After, Budget, Pattern, definitions::Ddl};
 
 /// Database replication that keeps transactions whole
 #[derive(Parser)]
@@ -83,6 +83,9 @@ pub enum Operate {
         /// Apply the blocking transaction as on_conflict = "force" would
         #[arg(long)]
         force: bool,
+        /// Drop all up to this position, which the destination has had by other means
+        #[arg(long, value_name = "POSITION", conflicts_with = "force")]
+        after: Option<After>,
     },
     /// Pass over one transaction, and record that
     Skip {
@@ -98,6 +101,22 @@ pub enum Operate {
         /// A table or a pattern; all by default
         #[arg(long = "table", value_name = "TABLE")]
         tables: Vec<Pattern>,
+        /// Only this row, as id=7, a=1,b=2 or JSON; for topics and files
+        #[arg(long = "key", value_name = "KEY", allow_hyphen_values = true, value_parser = key)]
+        keys: Vec<serde_json::Value>,
+        /// Only the rows that pass; for topics and files
+        #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
+        filter: Option<String>,
+        /// A load that the definitions name
+        #[arg(long, value_name = "LOAD", conflicts_with_all = ["tables", "keys", "filter"])]
+        named: Option<String>,
+    },
+    /// Publish a recent transaction again to topics or files, marked as a resend
+    Resend {
+        /// SUBSCRIPTION/DESTINATION
+        stream: String,
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+        sequence: u64,
     },
     /// List conflicts and how each was settled
     Conflicts {
@@ -176,6 +195,8 @@ pub struct RuntimeArgs {
     #[arg(long, value_name = "SIZE", env = "MILLRACE_MEMORY_LIMIT", default_value = "200MB", value_parser = memory_limit)]
     pub memory_limit: Budget,
     #[command(flatten)]
+    pub files: FilesArgs,
+    #[command(flatten)]
     pub secrets: SecretsArgs,
 }
 
@@ -193,6 +214,13 @@ pub struct QueueArgs {
     /// Of the queues' topics [default: the broker's]
     #[arg(long, value_name = "N", env = "MILLRACE_REPLICATION_FACTOR", value_parser = clap::value_parser!(u16).range(1..=1000))]
     pub replication_factor: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct FilesArgs {
+    /// Holds the folders of file: destinations
+    #[arg(long, value_name = "DIR", env = "MILLRACE_FILES_DIR", default_value = "millrace-files")]
+    pub files_dir: PathBuf,
 }
 
 #[derive(Args)]
@@ -214,6 +242,8 @@ pub struct RemoveArgs {
     #[command(flatten)]
     pub queue: QueueArgs,
     #[command(flatten)]
+    pub files: FilesArgs,
+    #[command(flatten)]
     pub secrets: SecretsArgs,
 }
 
@@ -229,6 +259,17 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds =
         text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0).ok_or("write a number of seconds, such as 30")?;
     Ok(Duration::from_secs_f64(seconds.min(A_YEAR)))
+}
+
+/// A key of one column may be just its value.
+fn key(text: &str) -> Result<serde_json::Value, &'static str> {
+    let value = |text: &str| text.parse().map_or_else(|_| text.into(), serde_json::Value::Bool);
+    if text.starts_with('{') {
+        return serde_json::from_str(text).map_err(|_| r#"write a key as id=7, or as JSON such as {"id":7}"#);
+    }
+    let pairs =
+        text.split(',').map(|pair| pair.split_once('=').map(|(name, own)| (name.trim().to_owned(), value(own))));
+    Ok(pairs.collect::<Option<serde_json::Map<_, _>>>().map_or_else(|| value(text), Into::into))
 }
 
 fn ddl(text: &str) -> Result<Ddl, &'static str> {

@@ -29,7 +29,9 @@ pub async fn remove(args: RemoveArgs, json: bool) -> Outcome {
     };
     let control = Control::new(store.clone());
     let id = control.remove(Remove { subscription: args.subscription.clone(), force: args.force }).await?;
-    let node = Node::join(store, &[], Scope::default(), secrets, Budget::new(Budget::SMALLEST)).await?;
+    let node =
+        Node::join(store, &[], Scope::default(), secrets, Budget::new(Budget::SMALLEST), args.files.files_dir.clone())
+            .await?;
     let done = async {
         let mut watcher = Watcher::default();
         loop {

@@ -41,8 +41,8 @@ pub async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
         }
         let queues = Patience::Short.retry(async || queue.open(&store).await).await?;
         Control::new(store.clone()).store_definitions(definitions, false).await?;
-        let (services, memory) = (ServiceName::value_variants(), args.runtime.memory_limit.clone());
-        run_services(services, store, Some(queues), Scope::default(), secrets.clone(), memory, Some(front)).await
+        let services = ServiceName::value_variants();
+        run_services(services, store, Some(queues), Scope::default(), secrets.clone(), &args.runtime, Some(front)).await
     })
     .await?;
     if let Some(store) = opened {

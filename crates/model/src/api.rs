@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ConflictRecord, Pattern,
+    After, ConflictRecord, Pattern,
     definitions::{Difference, Invalid},
     report::{Counts, LoadProgress, Phase},
 };
@@ -128,11 +128,13 @@ pub struct Resume {
     pub stream: String,
     #[serde(default)]
     pub force: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after: Option<After>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Skip {
+pub struct Numbered {
     pub stream: String,
     pub sequence: u64,
 }
@@ -144,6 +146,12 @@ pub struct Load {
     /// All if empty.
     #[serde(default)]
     pub tables: Vec<Pattern>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Vec<serde_json::Value>>,
+    #[serde(default, rename = "where", skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub named: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

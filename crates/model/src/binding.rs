@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     TableName, TableRef,
-    definitions::{Consolidate, MaskKey, Rule, Rules},
+    definitions::{Consolidate, LoadMode, Rule, Rules, Secret},
     schema::Meaning,
 };
 
@@ -14,9 +14,12 @@ use crate::{
 pub struct Shaping {
     pub rules: Rules,
     pub origin: Option<Origin>,
-    pub mask_key: Option<MaskKey>,
+    pub mask_key: Option<Secret>,
     pub consolidate: Consolidate,
     pub dry_run: bool,
+    pub load: LoadMode,
+    /// Patterns for the prefixes of applications' messages. `None` stands for all.
+    pub messages: Option<Vec<String>>,
 }
 
 /// The column by which several sources' rows are told apart in one table.
@@ -57,7 +60,7 @@ pub struct Binding {
     pub rule: Rule,
     pub origin: Option<Origin>,
     /// What stands for the key, if anything is masked.
-    pub mask_key: Option<MaskKey>,
+    pub mask_key: Option<Secret>,
     /// The table as it was called when it first had a rule.
     pub bound_as: TableRef,
     pub columns: Vec<BoundColumn>,

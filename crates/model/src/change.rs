@@ -2,7 +2,19 @@
 
 use std::sync::Arc;
 
-use crate::{TableName, varint};
+use crate::{Lsn, Position, TableName, varint};
+
+/// What is known of a transaction before its changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub position: Position,
+    /// Its number within a stream; 0 in a log queue and for signals.
+    pub sequence: u64,
+    /// Microseconds since 1970.
+    pub committed_at: i64,
+    /// The source's id for it; 0 if there is none.
+    pub xid: u32,
+}
 
 /// A table's columns as they were when a change was made.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,6 +25,28 @@ pub struct Shape {
     pub full_identity: bool,
     pub omissions: Omissions,
     pub columns: Vec<ShapeColumn>,
+}
+
+impl Shape {
+    /// An application's own messages travel as inserts into a table with this id, which no real one has.
+    pub const MESSAGES: u32 = 0;
+
+    pub fn of_messages() -> Self {
+        let column = |(name, type_id): (&str, u32)| ShapeColumn {
+            name: name.into(),
+            type_id,
+            type_modifier: -1,
+            identifies: false,
+        };
+        let columns = [("prefix", 25), ("content", 17)].map(column).into();
+        Self {
+            table: Self::MESSAGES,
+            name: TableName::new("", ""),
+            full_identity: false,
+            omissions: Omissions::default(),
+            columns,
+        }
+    }
 }
 
 /// How a table at the destination differs from the source's because a rule holds changes back.
@@ -30,6 +64,11 @@ pub struct ShapeColumn {
     pub type_modifier: i32,
     /// Part of the replica identity.
     pub identifies: bool,
+}
+
+impl ShapeColumn {
+    /// The type modifier of a column whose type was never declared, and is a guess from a value in JSON.
+    pub const GUESSED: i32 = -2;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,9 +97,21 @@ pub struct Change<'a> {
     /// The identity before the change. An update has one only if it changed, or is the whole row.
     pub old: Option<Row<'a>>,
     pub new: Option<Row<'a>>,
+    /// Where the source logged it; 0 if that is not known.
+    pub lsn: Lsn,
 }
 
 impl<'a> Change<'a> {
+    pub fn new(shape: &'a Arc<Shape>, op: Op, old: Option<Row<'a>>, new: Option<Row<'a>>) -> Self {
+        Self { shape, op, old, new, lsn: Lsn(0) }
+    }
+
+    /// Its prefix and its content, if it is an application's message.
+    pub fn message(&self) -> Option<(&'a [u8], &'a [u8])> {
+        let mut values = self.new.filter(|_| self.shape.table == Shape::MESSAGES)?.values();
+        values.next()?.text().zip(values.next()?.text())
+    }
+
     /// The row whose identity columns name the row to change (for an insert, the row to add).
     pub fn identity(&self) -> Row<'a> {
         self.old.or(self.new).unwrap_or(Row(&[]))

@@ -52,3 +52,42 @@ pub struct Cursor {
     /// The newest writer seen.
     pub epoch: u64,
 }
+
+/// The point up to which a destination has had its changes by other means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct After {
+    pub commit: Lsn,
+    /// The last change that it has of the next transaction, if any.
+    pub change: Option<Lsn>,
+}
+
+/// Also reads a number, and the pair of them in Debezium's `source.sequence`.
+impl FromStr for After {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let is_wrapping = |c: char| "[]\"\\".contains(c) || c.is_whitespace();
+        let read = |part: &str| part.parse().ok().or_else(|| part.parse().ok().map(Lsn));
+        match text.split(',').map(|part| read(part.trim_matches(is_wrapping))).collect::<Vec<_>>()[..] {
+            [Some(commit)] => Ok(Self { commit, change: None }),
+            [Some(commit), change @ Some(_)] => Ok(Self { commit, change }),
+            _ => Err("write a position as 0/16B3748, as a number, or as the two numbers of Debezium's source.sequence"
+                .into()),
+        }
+    }
+}
+
+impl TryFrom<String> for After {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<After> for String {
+    fn from(after: After) -> String {
+        after.change.map_or(after.commit.to_string(), |change| format!("{},{change}", after.commit))
+    }
+}

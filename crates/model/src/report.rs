@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Fault, Id, Op, Position, Selection, TableRef,
+    After, Fault, Id, Op, Position, Selection, TableRef,
     binding::Shaping,
     definitions::{Invalid, Source},
+    request::{Keys, Request},
 };
 
 /// An operator's standing orders for one stream.
@@ -21,6 +22,9 @@ pub struct Orders {
     pub resumed: Option<u64>,
     pub skip: Vec<u64>,
     pub loads: Vec<LoadOrder>,
+    /// Each of these has a number, as a load order has.
+    pub after: Option<(u64, After)>,
+    pub requests: Vec<(u64, Request)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -55,6 +59,8 @@ pub struct StreamReport {
     pub load: Option<LoadProgress>,
     pub notes: Vec<String>,
     pub counts: Option<Counts>,
+    /// The newest requests among the orders, by number, each with why it was refused if it was.
+    pub answers: Vec<(u64, Option<String>)>,
 }
 
 /// What a dry run would have delivered.
@@ -107,6 +113,8 @@ pub struct TableReport {
     pub phase: Phase,
     /// The load request under which it awaits rows, if it does.
     pub awaits: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Keys>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -25,6 +25,8 @@ pub enum Signal {
     Redescribe,
     Sequences(SequenceValues),
     Passthrough(Passthrough),
+    /// From a topic: this transaction empties the table and brings all its rows.
+    Refill(u32),
     /// From the router: the rest of this table's changes in the transaction are missing.
     Failure(Box<RuleFailure>),
 }
@@ -52,6 +54,9 @@ pub struct Route {
     #[serde(default)]
     pub subscription: String,
     pub streams: Vec<Id>,
+    /// Those of them that go to consumers, and so take applications' messages.
+    #[serde(default)]
+    pub listeners: Vec<Id>,
     pub tables: Vec<TableRef>,
     /// Its tables are not all published yet, so it keeps those that it had, and no marker counts for it.
     pub pending: bool,

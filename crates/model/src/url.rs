@@ -35,6 +35,28 @@ impl Url {
         self.0.eq_ignore_ascii_case("null:")
     }
 
+    pub fn is_kafka(&self) -> bool {
+        self.scheme() == "kafka"
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.scheme() == "file"
+    }
+
+    /// Those of a well-formed `kafka://` URL.
+    pub fn brokers(&self) -> Option<&str> {
+        let brokers = self.0.split_once("://").filter(|_| self.is_kafka())?.1.trim_end_matches('/');
+        let is_broker = |broker: &str| !broker.trim().is_empty() && !broker.contains(['/', '@', '?', '$']);
+        brokers.split(',').all(is_broker).then_some(brokers)
+    }
+
+    /// That of a well-formed `file:` URL. It cannot lead out of the folder that it is in.
+    pub fn folder(&self) -> Option<&str> {
+        let name = self.0.split_once(':').filter(|_| self.is_file())?.1;
+        let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)) && !name.starts_with('.');
+        (is_plain && (1..=200).contains(&name.len())).then_some(name)
+    }
+
     pub fn masked(&self) -> Url {
         Url(mask(&self.0))
     }

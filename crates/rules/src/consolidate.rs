@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use millrace_model::{Change, Op, Row, RowWriter, Shape, Value, definitions::Consolidate};
+use millrace_model::{Change, Lsn, Op, Row, RowWriter, Shape, Value, definitions::Consolidate};
 
 /// A transaction that is larger than this is consolidated stretch by stretch.
 const MOST_BYTES: usize = 16 << 20;
@@ -15,13 +15,20 @@ const BYTES_PER_CHANGE: usize = 256;
 struct Net {
     shape: Arc<Shape>,
     op: Op,
+    lsn: Lsn,
     old: Option<Vec<u8>>,
     new: Option<Vec<u8>>,
 }
 
 impl Net {
     fn change(&self) -> Change<'_> {
-        Change { shape: &self.shape, op: self.op, old: self.old.as_deref().map(Row), new: self.new.as_deref().map(Row) }
+        Change {
+            lsn: self.lsn,
+            shape: &self.shape,
+            op: self.op,
+            old: self.old.as_deref().map(Row),
+            new: self.new.as_deref().map(Row),
+        }
     }
 
     fn moves(&self) -> bool {
@@ -70,7 +77,13 @@ impl Consolidator {
 
     pub fn push(&mut self, change: &Change<'_>, emit: &mut impl FnMut(&Change<'_>)) {
         let new = change.new.map(|_| change.new_values().collect::<RowWriter>().row().0.to_vec());
-        let net = Net { shape: change.shape.clone(), op: change.op, old: change.old.map(|old| old.0.to_vec()), new };
+        let net = Net {
+            shape: change.shape.clone(),
+            op: change.op,
+            lsn: change.lsn,
+            old: change.old.map(|old| old.0.to_vec()),
+            new,
+        };
         let earlier_key = key(&net.shape, change.identity());
         let earlier = self.rows.get(&earlier_key).copied().filter(|_| net.op != Op::Insert);
         let is_reshaped =
@@ -115,7 +128,7 @@ impl Consolidator {
                     pairs.map(|(earlier, later)| if later == Value::Unchanged { earlier } else { later }).collect();
                 let (place, new) = (if first.moves() { index } else { end }, Some(new.row().0.to_vec()));
                 let old = first.old.or(then.old).filter(|_| first.op == Op::Update);
-                Some((place, Net { shape: first.shape, op: first.op, old, new }))
+                Some((place, Net { shape: first.shape, op: first.op, lsn: then.lsn, old, new }))
             }
         }
     }
@@ -171,6 +184,7 @@ mod tests {
             let has_old = op == Op::Delete || from != to;
             consolidator.push(
                 &Change {
+                    lsn: Default::default(),
                     shape: &shape,
                     op,
                     old: has_old.then(|| old.row()),

@@ -2,17 +2,17 @@
 
 use std::sync::Arc;
 
-use millrace_model::{RowWriter, Shape, ShapeColumn, TableRef, Value, binding::Binding};
+use millrace_model::{
+    Shape, ShapeColumn, TableRef,
+    binding::Binding,
+    copy::{LineReader, write_line},
+};
 
 use crate::{Masker, RowShaper, expr::Failure};
 
-const ESCAPES: [(u8, u8); 7] =
-    [(b'\\', b'\\'), (b'\n', b'n'), (b'\r', b'r'), (b'\t', b't'), (8, b'b'), (12, b'f'), (11, b'v')];
-
 pub struct CopyShaper {
     shaper: RowShaper,
-    row: RowWriter,
-    unescaped: Vec<u8>,
+    lines: LineReader,
 }
 
 impl CopyShaper {
@@ -33,11 +33,7 @@ impl CopyShaper {
             omissions: Default::default(),
             columns,
         };
-        Ok(Self {
-            shaper: RowShaper::new(table, binding, &shape.into(), masker)?,
-            row: RowWriter::default(),
-            unescaped: Vec::new(),
-        })
+        Ok(Self { shaper: RowShaper::new(table, binding, &shape.into(), masker)?, lines: LineReader::default() })
     }
 
     /// Those that are written.
@@ -47,57 +43,9 @@ impl CopyShaper {
 
     /// Adds what becomes of one line to `out`. False if the row does not pass.
     pub fn shape(&mut self, line: &[u8], out: &mut Vec<u8>) -> Result<bool, Failure> {
-        self.row.clear();
-        let fields = line.strip_suffix(b"\n").unwrap_or(line).split(|byte| *byte == b'\t');
-        for field in fields.take(self.shaper.input.columns.len()) {
-            self.row.push(if field == b"\\N" {
-                Value::Null
-            } else {
-                Value::Text(unescape(field, &mut self.unescaped))
-            });
-        }
-        let values: Vec<Value<'_>> = self.row.row().values().collect();
-        if values.len() != self.shaper.input.columns.len() {
-            return Err("a row lacks columns");
-        }
-        let Some(shaped) = self.shaper.shape_loaded(&values)? else { return Ok(false) };
-        for (index, value) in shaped.row().values().enumerate() {
-            out.extend((index > 0).then_some(b'\t'));
-            match value.text() {
-                None => out.extend(b"\\N"),
-                Some(text) => escape(text, out),
-            }
-        }
-        out.push(b'\n');
+        let row = self.lines.read(line, self.shaper.input.columns.len()).ok_or("a row lacks columns")?;
+        let Some(shaped) = self.shaper.shape_loaded(&row.values().collect::<Vec<_>>())? else { return Ok(false) };
+        write_line(shaped.row(), out);
         Ok(true)
-    }
-}
-
-fn unescape<'a>(field: &'a [u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
-    if !field.contains(&b'\\') {
-        return field;
-    }
-    buffer.clear();
-    let mut bytes = field.iter().copied();
-    while let Some(byte) = bytes.next() {
-        let letter = if byte == b'\\' { bytes.next() } else { None };
-        buffer.push(
-            letter.map_or(byte, |letter| {
-                ESCAPES.iter().find(|(_, own)| *own == letter).map_or(letter, |(plain, _)| *plain)
-            }),
-        );
-    }
-    buffer
-}
-
-fn escape(text: &[u8], out: &mut Vec<u8>) {
-    for run in text.split_inclusive(|byte| *byte == b'\\' || *byte < b' ') {
-        match ESCAPES.iter().find(|(plain, _)| Some(plain) == run.last()) {
-            Some((_, letter)) => {
-                out.extend(&run[..run.len() - 1]);
-                out.extend([b'\\', *letter]);
-            }
-            None => out.extend(run),
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! Masks: a keyed hash of a value's text, so that equal values still join.
 
 use hmac::{Hmac, KeyInit, Mac};
-use millrace_model::{Result, Secrets, binding::Shaping, definitions::MaskKey};
+use millrace_model::{Result, Secrets, binding::Shaping, definitions::Secret};
 use sha2::{Digest, Sha256};
 
 #[derive(Clone)]
@@ -25,6 +25,6 @@ impl Masker {
 
 /// Fit for a queue: what stands for the key only shows when it changes.
 pub fn without_key(shaping: &Shaping) -> Shaping {
-    let stand_in = |key: &MaskKey| MaskKey::from(hex::encode(&Sha256::digest(key.as_written())[..4]));
+    let stand_in = |key: &Secret| Secret::from(hex::encode(&Sha256::digest(key.as_written())[..4]));
     Shaping { mask_key: shaping.mask_key.as_ref().map(stand_in), ..shaping.clone() }
 }

@@ -13,16 +13,14 @@ use millrace_model::{
     TableName, TableRef,
     binding::Binding,
     quote_identifier,
-    schema::{Column, Detail, Key, Kind, Object, Reference, SchemaRef},
+    schema::{Column, Detail, Key, Kind, Object, Reference, SchemaRef, number_for},
 };
-use sha2::{Digest, Sha256};
 
 use crate::layout::{Content, Layout, Output};
 
 /// Beyond the numbers of real columns.
 const FIRST_ADDED_COLUMN: i32 = 2000;
 const ORIGIN_COLUMN: i32 = 9000;
-const CONSTRAINTS: u32 = 2606;
 
 /// A table that has a rule.
 struct Ruled {
@@ -32,32 +30,8 @@ struct Ruled {
     layout: Option<Layout>,
 }
 
-fn number_for(text: &str) -> u32 {
-    u32::from_le_bytes(Sha256::digest(text)[..4].try_into().expect("four bytes"))
-}
-
 fn column_list(names: &[String]) -> String {
     names.iter().map(|name| quote_identifier(name)).collect::<Vec<_>>().join(", ")
-}
-
-fn blank(key: Key, kind: Kind, whole: Option<Key>, name: &str) -> Object {
-    let (schema, signature, definition, settings, detail, owner, grants, comment, needs) = Default::default();
-    Object {
-        key,
-        kind,
-        whole,
-        schema,
-        name: name.into(),
-        signature,
-        definition,
-        settings,
-        detail,
-        owner,
-        grants,
-        comment,
-        needs,
-        changed: true,
-    }
 }
 
 impl Ruled {
@@ -80,9 +54,8 @@ impl Ruled {
     fn table(&self, mut table: Object) -> Vec<Object> {
         let (whole, mut objects) = (Some(table.key), Vec::new());
         if table.schema.as_ref().is_some_and(|schema| schema.name != self.target.schema) {
-            let schema = SchemaRef { id: number_for(&self.target.schema) | 1 << 31, name: self.target.schema.clone() };
-            let definition = Some(format!("CREATE SCHEMA {}", quote_identifier(&schema.name)));
-            objects.push(Object { definition, ..blank(schema.key(), Kind::Schema, None, &schema.name) });
+            let (schema, object) = SchemaRef::made_up(&self.target.schema);
+            objects.push(object);
             (table.needs, table.schema) = (vec![schema.key()], Some(schema));
         }
         table.name.clone_from(&self.target.name);
@@ -94,7 +67,7 @@ impl Ruled {
                 _ => Column { not_null: Some("NOT NULL".into()), ..Column::of_type((25, "text")) },
             };
             let number = if matches!(output.content, Content::Origin(_)) { ORIGIN_COLUMN } else { number };
-            let object = blank(Key(table.key.0, table.key.1, number), Kind::Column, whole, &output.name);
+            let object = Object::new(Key(table.key.0, table.key.1, number), Kind::Column, whole, &output.name);
             objects.push(Object { detail: Some(Detail::Column(column)), ..object });
         }
         let key: Vec<String> = outputs.filter(|output| output.is_key).map(|output| output.name.clone()).collect();
@@ -102,14 +75,8 @@ impl Ruled {
             && !key.is_empty()
             && table.table().is_some_and(|it| it.partition_by.is_none())
         {
-            let number = number_for(&format!("{} {:?}", self.target, self.binding.rule.key)) % (1 << 30);
-            let name = format!("key_{number}");
-            let definition =
-                format!("ALTER TABLE {} ADD CONSTRAINT {name} PRIMARY KEY ({})", self.target.sql(), column_list(&key));
-            let detail =
-                Detail::Constraint { valid: true, timing: String::new(), key: None, columns: key, references: None };
-            let object = blank(Key(CONSTRAINTS, table.key.1, 1 + number as i32), Kind::Constraint, whole, &name);
-            objects.push(Object { definition: Some(definition), detail: Some(detail), ..object });
+            let number = number_for(&format!("{} {:?}", self.target, self.binding.rule.key));
+            objects.push(Object::primary_key(&TableRef::named(table.key.1, self.target.clone()), number, key));
         }
         objects.push(table);
         objects

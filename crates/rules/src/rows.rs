@@ -157,6 +157,7 @@ impl RowShaper {
             return Err(NOT_LOGGED);
         }
         Ok(Some(Change {
+            lsn: change.lsn,
             shape: &self.output,
             op,
             old: has_old.then(|| self.old.row()),

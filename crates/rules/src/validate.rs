@@ -15,6 +15,12 @@ pub fn validate(definitions: &Definitions) -> Result<(), Invalid> {
     for (name, rule) in &definitions.rule_sets {
         flaw(rule).map_err(|why| Invalid::new(Kind::RuleSet, name, None, why))?;
     }
+    for (name, load) in &definitions.loads {
+        load.filter
+            .iter()
+            .try_for_each(|text| check_syntax(text))
+            .map_err(|why| Invalid::new(Kind::Load, name, Some("where"), format!("where: {why}")))?;
+    }
     for (name, subscription) in &definitions.subscriptions {
         for (pattern, rule) in &subscription.rules {
             flaw(rule).map_err(|why| Invalid::of_rule(name, pattern, &why))?;

@@ -204,6 +204,7 @@ mod tests {
             let changes: Vec<_> = log
                 .iter()
                 .map(|(op, old, new)| Change {
+                    lsn: Default::default(),
                     shape: &shape,
                     op: *op,
                     old: old.as_ref().map(RowWriter::row),
@@ -248,7 +249,13 @@ mod tests {
             (3, Order::Tied),
             (4, Order::Total),
         ]);
-        let change = |(table, op): (usize, Op)| Change { shape: &shapes[table], op, old: None, new: None };
+        let change = |(table, op): (usize, Op)| Change {
+            lsn: Default::default(),
+            shape: &shapes[table],
+            op,
+            old: None,
+            new: None,
+        };
         let waits =
             |earlier, later| held_back(&[change(later)], &orders, &[&Footprint::of(&[change(earlier)], &orders)])[0];
         let (insert, delete) = (Op::Insert, Op::Delete);

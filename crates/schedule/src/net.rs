@@ -238,7 +238,9 @@ mod tests {
 
     fn changes<'a>(shape: &'a Arc<Shape>, log: &'a [Logged]) -> Vec<Change<'a>> {
         let row = |row: &'a Option<RowWriter>| row.as_ref().map(RowWriter::row);
-        log.iter().map(|(op, old, new)| Change { shape, op: *op, old: row(old), new: row(new) }).collect()
+        log.iter()
+            .map(|(op, old, new)| Change { lsn: Default::default(), shape, op: *op, old: row(old), new: row(new) })
+            .collect()
     }
 
     fn shape() -> Arc<Shape> {

@@ -10,7 +10,7 @@ use millrace_model::{
     schema::{Description, SchemaChange, SequenceValues},
 };
 
-use crate::{Ledger, TableEntry, dependencies::Orders};
+use crate::{Journal, Ledger, TableEntry, dependencies::Orders};
 
 /// A conflict that `force` or `ignore` settled.
 #[derive(Debug)]
@@ -152,6 +152,11 @@ pub trait Sink: Send {
 
     /// Removes the stream's own records. Copied data stays.
     async fn release(&mut self) -> Result<()>;
+
+    /// Set for a destination that consumers read.
+    fn journal(&mut self) -> Option<&mut dyn Journal> {
+        None
+    }
 
     /// `None` if batches cannot be written side by side. The methods below are then never called.
     fn recruit(&self) -> Option<Recruit> {

@@ -3,6 +3,7 @@
 use millrace_model::{
     Position, TableRef,
     report::{Phase, TableReport},
+    request::Keys,
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,14 @@ pub struct TableEntry {
     /// Rows of the present load; 0 once it is over.
     pub rows: u64,
     pub estimated_rows: u64,
+    /// Consumers have its rows, so its changes go on to them up to the load.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub flows: bool,
+    /// The load is only of the rows that a request asks for, which may be found by these keys.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys: Option<Keys>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,7 +82,17 @@ impl Stage {
 
 impl TableEntry {
     pub(crate) fn new(table: TableRef, stage: Stage) -> Self {
-        Self { table, stage, request: 0, replace: false, rows: 0, estimated_rows: 0 }
+        Self {
+            table,
+            stage,
+            request: 0,
+            replace: false,
+            rows: 0,
+            estimated_rows: 0,
+            flows: false,
+            partial: false,
+            keys: None,
+        }
     }
 
     pub fn report(&self) -> TableReport {
@@ -81,6 +100,7 @@ impl TableEntry {
             table: self.table.clone(),
             phase: self.stage.phase(),
             awaits: self.stage.awaits_rows().then_some(self.request),
+            keys: self.keys.clone(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! A running process, as the store knows it: alive, and up to date with the plan.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use millrace_model::{Budget, Fault, Id, Result, Secrets};
 use millrace_postgres::Explain;
@@ -34,6 +34,8 @@ pub struct Node {
     pub scope: Scope,
     pub secrets: Arc<dyn Secrets>,
     pub memory: Budget,
+    /// Holds the folders of `file:` destinations.
+    pub files: PathBuf,
     pub(crate) name: String,
     plan: watch::Receiver<Arc<Plan>>,
 }
@@ -53,6 +55,7 @@ impl Node {
         scope: Scope,
         secrets: Arc<dyn Secrets>,
         memory: Budget,
+        files: PathBuf,
     ) -> Result<Self> {
         let name = format!("millrace_instance_{}", Id::random());
         let (sender, plan) = watch::channel(Arc::new(store.plan().await?));
@@ -65,7 +68,7 @@ impl Node {
                 () = presence.plan.closed() => {}
             }
         });
-        Ok(Self { store, scope, secrets, memory, name, plan })
+        Ok(Self { store, scope, secrets, memory, files, name, plan })
     }
 
     pub fn plan(&self) -> Arc<Plan> {

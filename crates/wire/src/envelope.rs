@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut, Bytes};
 use millrace_model::Fault;
 
 const MAGIC: &[u8] = b"MR";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const CHECKED_FROM: usize = 7;
 const HEADER: usize = CHECKED_FROM + 16;
 
@@ -75,6 +75,7 @@ pub(crate) struct Opened {
     /// The offset of its first fragment.
     pub offset: u64,
     pub payload: Bytes,
+    pub format: u8,
 }
 
 /// Joins fragments, dropping those of superseded writers and those whose siblings never came.
@@ -114,7 +115,7 @@ impl Opener {
             self.next_index = 0;
             decompress(&std::mem::take(&mut self.joined))?
         };
-        Ok(Some(Opened { epoch, offset: self.first_offset, payload }))
+        Ok(Some(Opened { epoch, offset: self.first_offset, payload, format: message[MAGIC.len()] }))
     }
 }
 

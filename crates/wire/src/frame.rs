@@ -5,16 +5,19 @@
 //! ```text
 //! frame       after upto part more  shape-count shape*  transaction*
 //! shape       bytes(table schema name flags column*)
-//! transaction position sequence committed-at bytes(item*)
-//! item        tag table [bytes(old)] [bytes(new)]  |  SIGNAL bytes(json)
+//! transaction position sequence committed-at xid bytes(item*)
+//! item        tag table [back] [bytes(old)] [bytes(new)]  |  SIGNAL bytes(json)
 //! ```
+//!
+//! `back` is how far before its transaction's position a change was logged, and is there if the tag says so.
+//! Format 1 has neither that nor `xid`.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use foldhash::HashMap;
 use millrace_model::{
-    Change, Cursor, Lsn, Omissions, Op, Position, Row, Shape, ShapeColumn, Signal, TableName,
+    Change, Cursor, Header, Lsn, Omissions, Op, Position, Row, Shape, ShapeColumn, Signal, TableName,
     varint::{put, put_bytes, take, take_bytes},
 };
 
@@ -26,15 +29,7 @@ const UPDATE: u64 = 2;
 const UPDATE_WITH_OLD: u64 = 3;
 const DELETE: u64 = 4;
 const TRUNCATE: u64 = 5;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Header {
-    pub position: Position,
-    /// Its number within a stream; 0 in a log queue and for signals.
-    pub sequence: u64,
-    /// Microseconds since 1970.
-    pub committed_at: i64,
-}
+const HAS_BACK: u64 = 8;
 
 /// A transaction, or a part of a large one.
 #[derive(Clone, Debug)]
@@ -61,7 +56,7 @@ pub enum Item<'a> {
 impl Piece {
     pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
         let mut rest = &self.items[..];
-        std::iter::from_fn(move || take_item(&mut rest, &self.shapes))
+        std::iter::from_fn(move || take_item(&mut rest, &self.shapes, self.header.position.lsn))
     }
 
     pub fn changes(&self) -> impl Iterator<Item = Change<'_>> {
@@ -79,7 +74,9 @@ impl Piece {
     fn check_items(&mut self) -> Option<()> {
         let mut items = &self.items[..];
         while !items.is_empty() {
-            let Item::Change(Change { shape, old, new, .. }) = take_item(&mut items, &self.shapes)? else {
+            let Item::Change(Change { shape, old, new, .. }) =
+                take_item(&mut items, &self.shapes, self.header.position.lsn)?
+            else {
                 self.has_signal = true;
                 continue;
             };
@@ -119,7 +116,7 @@ fn take_string(input: &mut &[u8]) -> Option<String> {
     str::from_utf8(take_bytes(input)?).ok().map(str::to_owned)
 }
 
-pub(crate) fn put_change(out: &mut Vec<u8>, change: &Change<'_>) {
+pub(crate) fn put_change(out: &mut Vec<u8>, change: &Change<'_>, commit: Lsn) {
     let tag = match change.op {
         Op::Insert => INSERT,
         Op::Update if change.old.is_some() => UPDATE_WITH_OLD,
@@ -127,8 +124,10 @@ pub(crate) fn put_change(out: &mut Vec<u8>, change: &Change<'_>) {
         Op::Delete => DELETE,
         Op::Truncate => TRUNCATE,
     };
-    put(out, tag);
+    let back = commit.0.checked_sub(change.lsn.0).filter(|_| change.lsn.0 > 0);
+    put(out, tag | back.map_or(0, |_| HAS_BACK));
     put(out, change.shape.table.into());
+    back.into_iter().for_each(|back| put(out, back));
     for row in [change.old, change.new].into_iter().flatten() {
         put_bytes(out, row.0);
     }
@@ -140,8 +139,9 @@ pub(crate) fn put_signal(out: &mut Vec<u8>, signal: &Signal) {
 }
 
 #[inline]
-fn take_item<'a>(input: &mut &'a [u8], shapes: &'a Shapes) -> Option<Item<'a>> {
-    let (op, has_old, has_new) = match take(input)? {
+fn take_item<'a>(input: &mut &'a [u8], shapes: &'a Shapes, commit: Lsn) -> Option<Item<'a>> {
+    let tag = take(input)?;
+    let (op, has_old, has_new) = match tag & !HAS_BACK {
         SIGNAL => return serde_json::from_slice(take_bytes(input)?).ok().map(Item::Signal),
         INSERT => (Op::Insert, false, true),
         UPDATE => (Op::Update, false, true),
@@ -151,15 +151,17 @@ fn take_item<'a>(input: &mut &'a [u8], shapes: &'a Shapes) -> Option<Item<'a>> {
         _ => return None,
     };
     let shape = shapes.get(&take_u32(input)?)?;
+    let lsn = Lsn(if tag & HAS_BACK == 0 { 0 } else { commit.0.checked_sub(take(input)?)? });
     let old = if has_old { Some(Row(take_bytes(input)?)) } else { None };
     let new = if has_new { Some(Row(take_bytes(input)?)) } else { None };
-    Some(Item::Change(Change { shape, op, old, new }))
+    Some(Item::Change(Change { shape, op, old, new, lsn }))
 }
 
 pub(crate) fn put_transaction(out: &mut Vec<u8>, header: &Header, items: &[u8]) {
     put_position(out, header.position);
     put(out, header.sequence);
     put(out, header.committed_at as u64);
+    put(out, header.xid.into());
     put_bytes(out, items);
 }
 
@@ -221,7 +223,7 @@ impl Decoder {
     const MOST_SHAPES: usize = 10_000;
 
     /// Checks the whole frame, so that reading its pieces cannot fail.
-    pub fn decode(&mut self, payload: &Bytes) -> Option<(Span, Vec<Piece>)> {
+    pub fn decode(&mut self, payload: &Bytes, format: u8) -> Option<(Span, Vec<Piece>)> {
         let input = &mut &payload[..];
         let span = Span {
             after: take_position(input)?,
@@ -233,8 +235,12 @@ impl Decoder {
         let shapes = Arc::new(shapes.collect::<Option<Shapes>>()?);
         let mut pieces = Vec::new();
         while !input.is_empty() {
-            let header =
-                Header { position: take_position(input)?, sequence: take(input)?, committed_at: take(input)? as i64 };
+            let header = Header {
+                position: take_position(input)?,
+                sequence: take(input)?,
+                committed_at: take(input)? as i64,
+                xid: if format > 1 { take_u32(input)? } else { 0 },
+            };
             let items = take_bytes(input)?;
             let mut piece = Piece {
                 header,

@@ -2,11 +2,11 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use millrace_model::{Change, Position, Shape, Signal};
+use millrace_model::{Change, Header, Position, Shape, Signal};
 
 use crate::{
     envelope,
-    frame::{self, Header, Shapes, Span},
+    frame::{self, Shapes, Span},
 };
 
 /// A frame, ready to be appended to a queue.
@@ -89,7 +89,7 @@ impl Framer {
         if cut || known.is_none() {
             self.open_shapes.insert(change.shape.table, change.shape.clone());
         }
-        frame::put_change(&mut self.open_items, change);
+        frame::put_change(&mut self.open_items, change, self.open.expect("a transaction is open").position.lsn);
     }
 
     pub fn signal(&mut self, signal: &Signal) {

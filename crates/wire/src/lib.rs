@@ -13,7 +13,7 @@ mod reader;
 mod tests;
 
 pub use envelope::{LARGEST_MESSAGE, Unreadable};
-pub use frame::{Header, Item, Piece};
+pub use frame::{Item, Piece};
 pub use framer::{Framer, Sealed};
 pub use load::{LoadEntry, LoadReader, LoadStart};
 pub use reader::{Event, Reader};

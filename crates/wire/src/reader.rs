@@ -66,7 +66,7 @@ impl Reader {
 
     pub fn push(&mut self, offset: u64, message: &[u8]) -> Result<(), Unreadable> {
         let Some(opened) = self.opener.push(offset, message)? else { return Ok(()) };
-        let (span, pieces) = self.decoder.decode(&opened.payload).ok_or(Unreadable::Damaged)?;
+        let (span, pieces) = self.decoder.decode(&opened.payload, opened.format).ok_or(Unreadable::Damaged)?;
         let epoch = opened.epoch;
         let within = |at| Cursor { offset: opened.offset, at, epoch };
         let past = Cursor { offset: offset + 1, at: span.upto, epoch };

@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use millrace_model::{Change, Cursor, Lsn, Op, Position, RowWriter, Shape, ShapeColumn, TableName, Value};
+use millrace_model::{Change, Cursor, Header, Lsn, Op, Position, RowWriter, Shape, ShapeColumn, TableName, Value};
 
-use crate::{Event, Framer, Header, LARGEST_MESSAGE, Reader, Unreadable};
+use crate::{Event, Framer, LARGEST_MESSAGE, Reader, Unreadable};
 
 type Transaction = (u64, Vec<Vec<u8>>);
 
@@ -23,7 +23,7 @@ fn shape(column: &str) -> Arc<Shape> {
 
 fn insert(framer: &mut Framer, shape: &Arc<Shape>, value: &[u8]) {
     let row = RowWriter::from_iter([Value::Text(value)]);
-    framer.change(&Change { shape, op: Op::Insert, old: None, new: Some(row.row()) });
+    framer.change(&Change { lsn: Default::default(), shape, op: Op::Insert, old: None, new: Some(row.row()) });
 }
 
 fn write(framer: &mut Framer, (lsn, values): &Transaction) {

@@ -19,9 +19,14 @@ pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
         own.map(work).collect()
     };
     let each = delivery::STREAM_BYTES + queues.bytes_per_reader();
+    let needed = |stream: &StreamPlan| match (stream.orders.paused, stream.settings.url.is_kafka()) {
+        (true, _) => 0,
+        (false, true) => each + millrace_publish::STREAM_BYTES,
+        (false, false) => each,
+    };
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
-        never = node.keep_memory(|plan| each * list(plan).iter().filter(|work| is_running(plan, work)).count()) => never,
+        never = node.keep_memory(|plan| list(plan).iter().filter_map(|work| plan.stream(&work.id)).map(needed).sum()) => never,
         never = supervise(node.clone(), Service::Apply, &list, run) => never,
     }
 }
@@ -32,10 +37,6 @@ pub async fn serve_removals(node: Node) -> Infallible {
         |plan: &Plan| plan.streams.iter().filter(|stream| stream.ending && !stream.target_cleared).map(work).collect();
     let worker_node = node.clone();
     supervise(node, Service::Apply, list, move |lease| worker::clear(worker_node.clone(), lease)).await
-}
-
-fn is_running(plan: &Plan, work: &Work) -> bool {
-    plan.stream(&work.id).is_some_and(|stream| !stream.orders.paused)
 }
 
 fn work(stream: &StreamPlan) -> Work {

@@ -115,6 +115,7 @@ impl Reporter {
                 lost: progress.lost.clone(),
                 load,
                 counts: progress.counts,
+                answers: progress.dialogue.answers.clone(),
                 notes: std::mem::take(&mut report.notes),
             };
             standing.request = progress.request;

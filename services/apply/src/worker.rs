@@ -2,17 +2,31 @@
 
 use std::{sync::Arc, time::Duration};
 
-use millrace_model::{Result, definitions::DdlRules, report::StreamReport};
+use millrace_model::{
+    Result,
+    definitions::{DdlRules, LoadMode},
+    report::StreamReport,
+};
 use millrace_postgres::{Endpoint, Server, Target, TargetStream};
+use millrace_publish::Author;
 use millrace_queue::{Queues, complete};
-use millrace_schedule::Sink;
+use millrace_schedule::{Sink, Terms};
 use millrace_store::{Lease, Node, StreamPlan};
 
 use crate::{delivery::Delivery, null::Null, reporter::Reporter};
 
+fn is_relayed(node: &Node, stream: &StreamPlan) -> bool {
+    node.plan().capture(&stream.capture).is_some_and(|source| source.settings.url.is_kafka())
+}
+
 async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<dyn Sink>> {
     if stream.settings.url.is_null() || stream.shaping.dry_run {
         return Ok(Box::new(Null::new(lease.clone())));
+    }
+    if stream.settings.is_for_consumers() {
+        let (subscription, destination) = (stream.subscription.clone(), stream.destination.clone());
+        let author = Author { subscription, destination, stream: stream.id.clone(), settings: stream.settings.clone() };
+        return millrace_publish::connect(author, &node.store.installation.0, lease.epoch, &node.files, &*node.secrets);
     }
     let server = Server::reach(&Endpoint::new(&stream.settings.url, &*node.secrets)?).await?;
     let identity = TargetStream {
@@ -22,6 +36,7 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         selection: stream.selection.clone(),
         rules: DdlRules::new(stream.settings.ddl, &stream.shaping.rules),
         origin: stream.shaping.origin.clone(),
+        relayed: is_relayed(node, stream),
     };
     Ok(Box::new(Target::connect(server, identity, lease.epoch).await?))
 }
@@ -37,7 +52,11 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
     // Claiming also settles a commit that the last worker left in flight, so that a pause is a pause.
     let mut sink = connect(&node, &stream, &lease).await?;
     let mut ledger = sink.claim().await?;
+    let relayed = is_relayed(&node, &stream);
+    ledger.terms =
+        Terms { journal: sink.journal().is_some(), relayed, unloaded: stream.shaping.load == LoadMode::None };
     ledger.disregard_orders(last_order);
+    ledger.obey_after(stream.orders.after);
     // Its signal may lie behind the very fault that leaving a table out is meant to mend.
     ledger.keep_tables(|table| stream.selection.selects(table));
     ledger.describe_if_never();
@@ -71,11 +90,7 @@ pub async fn clear(node: Node, lease: Lease) -> Result<()> {
         }
     }
     if let Err(fault) = released {
-        let note = format!(
-            "{}: any rows that it has in the destination's millrace.done* tables stay there ({}).",
-            stream.name(),
-            fault.cause
-        );
+        let note = format!("{}: any record of its progress stays at the destination ({}).", stream.name(), fault.cause);
         node.store.note_leftover(std::slice::from_ref(&stream.id), &note).await?;
     }
     node.store.mark_target_cleared(&stream.id).await

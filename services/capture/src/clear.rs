@@ -26,7 +26,7 @@ pub async fn finish(capture: &Capture) -> Result<()> {
         return Ok(());
     }
     // Without a checkpoint nothing was ever created, and the URL may never have worked.
-    if lease.checkpoint::<Checkpoint>().await?.is_none() {
+    if own.settings.url.is_kafka() || lease.checkpoint::<Checkpoint>().await?.is_none() {
         return node.store.mark_source_cleared(&streams).await;
     }
     let mut source = connect(&own.settings, &*node.secrets, &capture.objects(), lease.epoch).await?;

@@ -25,6 +25,9 @@ pub async fn inspect(inquiry: &Inquiry, secrets: &dyn Secrets) -> Inspection {
 }
 
 async fn look(inquiry: &Inquiry, secrets: &dyn Secrets) -> Result<Inspection> {
+    if inquiry.settings.url.is_kafka() {
+        return crate::topic::open(&inquiry.settings, secrets).await.map(|_| Inspection::default());
+    }
     let mut source = connect(&inquiry.settings, secrets, inquiry.objects.as_deref().unwrap_or(UNNAMED), 0).await?;
     let mut changes = Vec::new();
     let is_installed = source.is_installed().await?;

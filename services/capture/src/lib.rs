@@ -8,6 +8,7 @@ mod routes;
 mod slot;
 mod state;
 mod stream;
+mod topic;
 mod worker;
 
 use std::{convert::Infallible, sync::Arc};

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use millrace_model::{Id, Result, Signal, printable, report::Wish};
+use millrace_model::{Id, Result, Route, Signal, TableRef, printable, report::Wish};
 use millrace_postgres::source::{Outcome, Source, Step};
 use millrace_rules::without_key;
 use millrace_store::{Plan, StreamPlan};
@@ -19,6 +19,8 @@ pub const LOCK_RETRY: Duration = Duration::from_secs(1);
 pub struct Wanted {
     pub subscriptions: Vec<Wish>,
     pub streams: Vec<Vec<Id>>,
+    /// The streams that go to consumers.
+    listeners: Vec<Id>,
 }
 
 impl Wanted {
@@ -33,7 +35,28 @@ impl Wanted {
             shaping: without_key(&stream.shaping),
         };
         let (subscriptions, streams) = grouped.into_values().map(|(stream, streams)| (wish(stream), streams)).unzip();
-        Self { subscriptions, streams }
+        let listeners = plan.streams_of(capture).filter(|stream| !stream.ending && stream.settings.is_for_consumers());
+        Self { subscriptions, streams, listeners: listeners.map(|stream| stream.id.clone()).collect() }
+    }
+
+    /// Differs when a stream may have come to take more tables.
+    pub fn digest(&self) -> u32 {
+        let selections: Vec<_> = self.subscriptions.iter().map(|wish| (&wish.selection, &wish.shaping)).collect();
+        millrace_model::schema::number_for(&serde_json::json!([&self.streams, selections]).to_string())
+    }
+
+    /// `tables` are each subscription's.
+    pub fn routes(&self, tables: impl IntoIterator<Item = Vec<TableRef>>) -> Vec<Route> {
+        let route = |((streams, wish), tables): ((&Vec<Id>, &Wish), _)| Route {
+            subscription: wish.subscription.clone(),
+            streams: streams.clone(),
+            listeners: streams.iter().filter(|id| self.listeners.contains(id)).cloned().collect(),
+            tables,
+            pending: false,
+            selection: Some(wish.selection.clone()),
+            shaping: wish.shaping.clone(),
+        };
+        self.streams.iter().zip(&self.subscriptions).zip(tables).map(route).collect()
     }
 }
 

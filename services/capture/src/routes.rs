@@ -100,19 +100,8 @@ impl Follower<'_> {
         let Layout { tables, steps, fingerprint, .. } = self.source.layout(&wanted.subscriptions).await?;
         let left: Routed =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
-        let own = wanted.streams.iter().zip(&wanted.subscriptions).zip(tables);
-        let routes = own.map(|((streams, wish), tables)| {
-            let pending = tables.iter().any(|table| left.contains(&table.id));
-            Route {
-                subscription: wish.subscription.clone(),
-                streams: streams.clone(),
-                tables,
-                pending,
-                selection: Some(wish.selection.clone()),
-                shaping: wish.shaping.clone(),
-            }
-        });
-        let latest = (reroutes, routes.collect::<Vec<_>>());
+        let mut latest = (reroutes, wanted.routes(tables));
+        latest.1.iter_mut().for_each(|route| route.pending = route.tables.iter().any(|table| left.contains(&table.id)));
         if self.signalled.as_ref() == Some(&latest) && !self.is_doubted {
             self.owes_routes = false;
             return Ok(true);

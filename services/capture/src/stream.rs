@@ -10,12 +10,12 @@ use std::{
 };
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
-use millrace_model::{Fault, Lsn, Position, Result, Signal};
+use millrace_model::{Fault, Header, Lsn, Position, Result, Signal};
 use millrace_postgres::replication::{Backlog, LogStream, Logged, Replication};
 use millrace_queue::Queues;
 use millrace_store::Save;
 use millrace_telemetry::{Counter, Metric};
-use millrace_wire::{Framer, Header};
+use millrace_wire::Framer;
 use tokio::{
     sync::{Notify, watch},
     time::{Instant, MissedTickBehavior},
@@ -204,14 +204,15 @@ impl Pump<'_> {
     fn take_in(&mut self, log: &mut LogStream) -> Result<()> {
         let mut transactions = 0;
         log.drain(|logged| match logged {
-            Logged::Begin { position, committed_at } => {
+            Logged::Begin { position, committed_at, xid } => {
                 self.framer.begin(Header {
                     position: Position::new(self.incarnation, position),
                     sequence: 0,
                     committed_at,
+                    xid,
                 });
             }
-            Logged::Change(change) => self.framer.change(&change),
+            Logged::Change(change) | Logged::Loose(change) => self.framer.change(&change),
             Logged::Signal(signal) => {
                 self.capture.schema_seen.fetch_or(matches!(signal, Signal::Schema(_)), Relaxed);
                 self.framer.signal(&signal);

@@ -6,14 +6,18 @@ use millrace_model::{Result, report::SourceReport};
 use millrace_queue::Queues;
 use millrace_store::{Lease, Node, Save};
 
-use crate::{clear, connect, load, routes, slot, state::Capture, stream};
+use crate::{clear, connect, load, routes, slot, state::Capture, stream, topic};
 
 pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
     let Some(capture) = Capture::new(node, lease).map(Arc::new) else { return Ok(()) };
     if capture.plan.ending {
         return clear::finish(&capture).await;
     }
-    let outcome = capture_source(&capture, queues).await;
+    capture.lease.save(Save::default().report(&SourceReport::default())).await?;
+    let outcome = match capture.plan.settings.url.is_kafka() {
+        true => topic::run(&capture, &*queues).await,
+        false => capture_source(&capture, queues).await,
+    };
     // A source that cannot be read must not hold up the removal of a subscription.
     let _ = clear::finish(&capture).await;
     outcome
@@ -21,7 +25,6 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
 
 async fn capture_source(capture: &Arc<Capture>, queues: Arc<dyn Queues>) -> Result<()> {
     let Capture { node, lease, plan, .. } = &**capture;
-    lease.save(Save::default().report(&SourceReport::default())).await?;
     let log_queue = plan.log_queue(&node.store.installation);
     let mut source = connect(&plan.settings, &*node.secrets, &capture.objects(), lease.epoch).await?;
     source.end_earlier_sessions().await?;

@@ -2,7 +2,7 @@
 
 use millrace_model::{
     Id, Severity,
-    api::{Conflicts, Load, PassThrough, Passthroughs, Pause, Remove, Resume, Skip, State, Streams},
+    api::{Conflicts, Load, Numbered, PassThrough, Passthroughs, Pause, Remove, Resume, State, Streams},
     definitions::Kind,
     report::{LoadOrder, Orders, Phase},
 };
@@ -38,15 +38,21 @@ fn named(plan: &Plan, name: &str) -> Result<Vec<Id>, Error> {
     Some(matching(plan, Some(name))).filter(|ids| !ids.is_empty()).ok_or_else(|| Error::NotFound(unknown(plan, name)))
 }
 
+pub(crate) fn check_is_one(name: &str) -> Result<(), Error> {
+    let refusal = || Error::Malformed("each stream has its own numbers: name one, as SUBSCRIPTION/DESTINATION".into());
+    name.contains('/').then_some(()).ok_or_else(refusal)
+}
+
 fn capture_of<'p>(plan: &'p mut Plan, id: &Id) -> &'p mut CapturePlan {
     plan.captures.iter_mut().find(|capture| capture.id == *id).expect("the store keeps a stream's capture")
 }
 
 /// Gives a stream new orders, which also makes all that has stopped along its way try again.
-fn order(edit: &mut Edit, view: &View<'_>, change: impl FnOnce(&mut Orders)) {
+pub(crate) fn order(edit: &mut Edit, view: &View<'_>, change: impl FnOnce(&mut Orders)) {
     let stream = edit.plan.streams.iter_mut().find(|stream| stream.id == view.stream.id).expect("the plan is locked");
     let (report, orders) = (&view.apply.report, &mut stream.orders);
     orders.loads.retain(|load| load.number > report.load_order);
+    orders.requests.retain(|(number, _)| report.answers.last().is_none_or(|(last, _)| number > last));
     if view.state() == State::Live {
         orders.skip.retain(|sequence| *sequence > report.sequence);
     }
@@ -57,7 +63,7 @@ fn order(edit: &mut Edit, view: &View<'_>, change: impl FnOnce(&mut Orders)) {
     }
 }
 
-async fn finish(mut edit: Edit, goal: Goal, streams: &[Id]) -> Result<Uuid, Error> {
+pub(crate) async fn finish(mut edit: Edit, goal: Goal, streams: &[Id]) -> Result<Uuid, Error> {
     let job = edit.add_job(&goal, streams).await?;
     edit.commit().await?;
     Ok(job)
@@ -65,7 +71,7 @@ async fn finish(mut edit: Edit, goal: Goal, streams: &[Id]) -> Result<Uuid, Erro
 
 impl Control {
     /// Runs `each` on the named streams, with the plan locked.
-    async fn command(
+    pub(crate) async fn command(
         &self,
         name: &str,
         mut each: impl FnMut(&mut Edit, &View<'_>) -> Result<(), Error>,
@@ -112,6 +118,7 @@ impl Control {
             order(edit, view, |orders| {
                 (orders.paused, orders.force, orders.resumed) =
                     (false, blocking.or(orders.force), held.or(orders.resumed));
+                orders.after = request.after.map(|after| (view.stream.revision + 1, after)).or(orders.after);
             });
             Ok(())
         };
@@ -125,13 +132,9 @@ impl Control {
         finish(edit, Goal::Obeyed(ids.clone()), &ids).await
     }
 
-    pub async fn skip(&self, request: Skip) -> Result<Uuid, Error> {
-        let Skip { stream: name, sequence } = request;
-        if !name.contains('/') {
-            return Err(Error::Malformed(
-                "each stream has its own numbers: name one, as SUBSCRIPTION/DESTINATION".into(),
-            ));
-        }
+    pub async fn skip(&self, request: Numbered) -> Result<Uuid, Error> {
+        let Numbered { stream: name, sequence } = request;
+        check_is_one(&name)?;
         let pass_over = |edit: &mut Edit, view: &View<'_>| {
             let blocking = view.apply_fault().and_then(|fault| fault.sequence);
             let (delivered, routed) = (view.apply.report.sequence, view.routed().sequence);
@@ -149,6 +152,9 @@ impl Control {
     }
 
     pub async fn load(&self, request: Load) -> Result<Uuid, Error> {
+        if request.keys.is_some() || request.filter.is_some() || request.named.is_some() {
+            return self.load_some(request).await;
+        }
         let mut chosen = std::collections::HashMap::new();
         for id in named(&self.store.plan().await?, &request.stream)? {
             let tables = self.store.stream_tables(&id).await?;
@@ -186,6 +192,10 @@ impl Control {
         }
         // Before that, the router may not know the stream yet.
         let has_begun = |_: &mut Edit, view: &View<'_>| match view.apply.report.phase {
+            _ if view.stream.settings.is_for_consumers() => Err(Error::NotNow(format!(
+                "{} goes to consumers, who run no SQL; name a stream to a database",
+                view.stream.name()
+            ))),
             Phase::Starting => {
                 Err(Error::NotNow(format!("{} has not begun; run `millrace wait` first", view.stream.name())))
             }

@@ -102,7 +102,7 @@ impl Control {
         let touched = defined.changes.iter().filter_map(|change| match change.kind {
             Kind::Source => Some(&change.name),
             Kind::Subscription => Some(&merged.subscriptions.get(&change.name)?.source),
-            Kind::Destination | Kind::RuleSet => None,
+            Kind::Destination | Kind::RuleSet | Kind::Load => None,
         });
         for (source, answer) in
             self.inquire(merged, touched.chain(reruled).collect::<BTreeSet<_>>().into_iter()).await?

@@ -24,6 +24,8 @@ pub(crate) enum Goal {
     Loading(Vec<(Id, u64)>),
     /// Each stream has run the passthrough with this number.
     PassedThrough(Vec<Id>, u64),
+    /// Each stream has taken up its request.
+    Answered(Vec<(Id, u64)>),
     Removed(Vec<Id>),
 }
 
@@ -88,6 +90,21 @@ fn loading(view: &View<'_>, order: u64) -> Standing {
     }
 }
 
+fn answered(view: &View<'_>, order: u64) -> Standing {
+    match view.apply.report.answers.iter().find(|(number, _)| *number >= order) {
+        Some((number, Some(why))) if *number == order => {
+            Standing::Failed(format!("{}: {}", view.stream.name(), millrace_model::printable(why)))
+        }
+        Some(_) => Standing::Reached(None),
+        None if view.stream.orders.paused => {
+            Standing::Reached(Some(format!("{} is paused; it answers when it is resumed", view.stream.name())))
+        }
+        None if view.apply_fault().is_some_and(|fault| !fault.is_passing()) => Standing::Stopped(described(view)),
+        None if !view.apply.alive => no_apply(view),
+        None => Standing::Pending(described(view)),
+    }
+}
+
 fn passed_through(view: &View<'_>, number: u64) -> Standing {
     if view.apply.report.passthrough >= number {
         Standing::Reached(None)
@@ -135,6 +152,9 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         }
         Goal::PassedThrough(streams, number) => {
             streams.iter().map(|id| of_current(id, &|view| passed_through(view, *number))).collect()
+        }
+        Goal::Answered(streams) => {
+            streams.iter().map(|(id, order)| of_current(id, &|view| answered(view, *order))).collect()
         }
         Goal::Removed(streams) => streams.iter().filter_map(view).map(|view| removing(&view)).collect(),
     };

@@ -6,6 +6,7 @@ mod commands;
 mod define;
 mod error;
 mod jobs;
+mod requests;
 mod status;
 
 use millrace_store::Store;

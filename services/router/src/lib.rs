@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use millrace_model::definitions::{Consolidate, MaskKey};
+use millrace_model::definitions::{Consolidate, Secret};
 use millrace_queue::Queues;
 use millrace_rules::Consolidator;
 use millrace_store::{CapturePlan, Node, Plan, Service, StreamPlan, Work, supervise};
@@ -59,7 +59,7 @@ fn work(plan: &Plan, capture: &CapturePlan) -> Work {
     capture.revision.hash(&mut hasher);
     for stream in plan.streams_of(&capture.id) {
         (&stream.id, stream.ending, stream.source_cleared && stream.target_cleared).hash(&mut hasher);
-        stream.shaping.mask_key.as_ref().map(MaskKey::as_written).hash(&mut hasher);
+        stream.shaping.mask_key.as_ref().map(Secret::as_written).hash(&mut hasher);
     }
     Work {
         id: capture.id.clone(),

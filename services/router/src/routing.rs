@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
-use millrace_model::{Change, Cursor, Id, Position, Route, Signal, TableRef, schema::SchemaChange};
+use millrace_model::{Change, Cursor, Header, Id, Position, Route, Signal, TableRef, schema::SchemaChange};
 use millrace_rules::Masker;
-use millrace_wire::{Event, Framer, Header, Item, Piece, Sealed};
+use millrace_wire::{Event, Framer, Item, Piece, Sealed};
 use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
 
 use crate::shaping::{Shaper, carry_bindings, follow};
 
@@ -50,6 +51,9 @@ struct Lane {
     /// Among the outputs.
     indexes: Vec<usize>,
     shaper: Shaper,
+    /// Those that take applications' messages, and the prefixes that they take.
+    listeners: Vec<usize>,
+    prefixes: Option<Vec<WildMatch>>,
 }
 
 pub struct Routing {
@@ -132,6 +136,9 @@ impl Routing {
         let header = piece.header;
         for item in piece.items() {
             match item {
+                Item::Change(change) if let Some((prefix, _)) = change.message() => {
+                    self.route_message(prefix, &change, header)
+                }
                 Item::Change(change) => self.route_change(&change, header),
                 Item::Signal(Signal::Routes(mut routes)) => {
                     for route in &mut routes {
@@ -154,6 +161,11 @@ impl Routing {
                     self.next_routes = Some(routes);
                 }
                 Item::Signal(Signal::Schema(change)) => self.route_schema_change(&change, header),
+                Item::Signal(Signal::Refill(table)) => {
+                    let lanes = self.by_table.get(&table).into_iter().flatten();
+                    let indexes: Vec<usize> = lanes.flat_map(|(lane, _)| self.lanes[*lane].indexes.clone()).collect();
+                    self.deliver(&indexes, header, &Signal::Refill(table));
+                }
                 Item::Signal(Signal::Passthrough(passthrough)) => {
                     let indexes = self.indexes(&passthrough.streams);
                     self.deliver(&indexes, header, &Signal::Passthrough(passthrough));
@@ -176,7 +188,7 @@ impl Routing {
     fn route_change(&mut self, change: &Change<'_>, header: Header) {
         let Self { outputs, lanes, by_table, open, .. } = self;
         for (lane, table) in by_table.get(&change.shape.table).into_iter().flatten() {
-            let Lane { indexes, shaper } = &mut lanes[*lane];
+            let Lane { indexes, shaper, .. } = &mut lanes[*lane];
             let mut emit = |change: &Change<'_>| {
                 indexes.iter().for_each(|&index| reach(&mut outputs[index], index, open, header, true).change(change))
             };
@@ -187,10 +199,18 @@ impl Routing {
         }
     }
 
+    fn route_message(&mut self, prefix: &[u8], change: &Change<'_>, header: Header) {
+        let prefix = String::from_utf8_lossy(prefix);
+        let takes = |lane: &&Lane| lane.prefixes.as_ref().is_none_or(|all| all.iter().any(|it| it.matches(&prefix)));
+        for &index in self.lanes.iter().filter(takes).flat_map(|lane| &lane.listeners) {
+            reach(&mut self.outputs[index], index, &mut self.open, header, true).change(change);
+        }
+    }
+
     /// Hands on what consolidation has held back.
     fn flush_lanes(&mut self, header: Header) {
         let Self { outputs, lanes, open, .. } = self;
-        for Lane { indexes, shaper } in lanes {
+        for Lane { indexes, shaper, .. } in lanes {
             shaper.flush(&mut |change| {
                 indexes.iter().for_each(|&index| reach(&mut outputs[index], index, open, header, true).change(change))
             });
@@ -269,7 +289,9 @@ impl Routing {
         for (lane, route) in routes.iter().enumerate() {
             let indexes = self.indexes(&route.streams);
             let masker = indexes.iter().find_map(|index| self.outputs[*index].masker.clone());
-            self.lanes.push(Lane { indexes, shaper: Shaper::new(route, masker) });
+            let prefixes = route.shaping.messages.as_ref().map(|all| all.iter().map(|it| WildMatch::new(it)).collect());
+            let listeners = self.indexes(&route.listeners);
+            self.lanes.push(Lane { indexes, shaper: Shaper::new(route, masker), listeners, prefixes });
             route
                 .tables
                 .iter()
@@ -317,6 +339,7 @@ mod tests {
         let route = |id: &Id, tables: &[u32]| Route {
             subscription: id.to_string(),
             streams: vec![id.clone()],
+            listeners: Vec::new(),
             pending: false,
             selection: None,
             shaping: Default::default(),
@@ -335,7 +358,13 @@ mod tests {
             match (table, lsn) {
                 (0, 1) => framer.signal(&Signal::Routes(vec![route(&ids[0], &[1]), route(&ids[1], &[2])])),
                 (0, _) => framer.signal(&Signal::Routes(vec![route(&ids[0], &[1]), route(&ids[1], &[1, 2])])),
-                _ => framer.change(&Change { shape: &shape, op: Op::Truncate, old: None, new: None }),
+                _ => framer.change(&Change {
+                    lsn: Default::default(),
+                    shape: &shape,
+                    op: Op::Truncate,
+                    old: None,
+                    new: None,
+                }),
             }
             framer.commit();
         }

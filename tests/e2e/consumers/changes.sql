@@ -18,6 +18,7 @@ UPDATE j_toast SET n = 2 WHERE id = 10;
 UPDATE j_toast SET id = 31 WHERE id = 30;
 UPDATE k_unique SET a = 11 WHERE a = 10;
 DELETE FROM k_unique WHERE a = 30;
+DELETE FROM k_needed;
 TRUNCATE c_times;
 ALTER TABLE g_keys ADD later int NOT NULL DEFAULT 3;
 INSERT INTO g_keys VALUES ('last', 'z', 0);

@@ -84,6 +84,18 @@ impl Kafka {
         records
     }
 
+    /// By asking for it, as the broker's defaults allow.
+    pub fn create(&self, topic: &str) {
+        let producer: BaseProducer = self.client().set("allow.auto.create.topics", "true").create().unwrap();
+        let has_leader = || {
+            producer.client().fetch_metadata(Some(topic), PATIENCE).unwrap().topics()[0]
+                .partitions()
+                .iter()
+                .any(|it| it.leader() >= 0)
+        };
+        crate::until("the topic is there", has_leader);
+    }
+
     /// To the first partition of a topic that exists.
     pub fn send(&self, topic: &str, values: &[impl AsRef<[u8]>]) {
         let producer: BaseProducer = self.client().set("enable.idempotence", "true").create().unwrap();

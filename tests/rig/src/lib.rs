@@ -1,6 +1,7 @@
 //! Real servers and real Millrace processes, for tests and benchmarks. Whatever goes wrong panics.
 
 mod database;
+mod debezium;
 mod deployment;
 mod kafka;
 mod proxy;
@@ -13,6 +14,7 @@ use std::{
 };
 
 pub use database::{Database, Postgres, Session};
+pub use debezium::Connector;
 pub use deployment::{Deployment, Outcome, Process, SERVICES};
 pub use kafka::{Kafka, Record};
 pub use proxy::DelayingProxy;

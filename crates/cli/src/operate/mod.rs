@@ -65,8 +65,8 @@ pub async fn run(args: &ClientArgs, command: Operate) -> Outcome {
         Operate::Pause { stream } => {
             order(&client, json, "pause", &format!("paused {stream}"), api::Pause { stream }).await
         }
-        Operate::Resume { stream, force } => {
-            order(&client, json, "resume", &format!("resumed {stream}"), api::Resume { stream, force }).await
+        Operate::Resume { stream, force, after } => {
+            order(&client, json, "resume", &format!("resumed {stream}"), api::Resume { stream, force, after }).await
         }
         Operate::Skip { stream, sequence } => {
             order(
@@ -74,12 +74,24 @@ pub async fn run(args: &ClientArgs, command: Operate) -> Outcome {
                 json,
                 "skip",
                 &format!("{stream} passes over transaction {sequence}"),
-                api::Skip { stream, sequence },
+                api::Numbered { stream, sequence },
             )
             .await
         }
-        Operate::Load { stream, tables } => {
-            order(&client, json, "load", &format!("loading {stream}"), api::Load { stream, tables }).await
+        Operate::Resend { stream, sequence } => {
+            let done = format!("resent transaction {sequence} of {stream}");
+            order(&client, json, "resend", &done, api::Numbered { stream, sequence }).await
+        }
+        Operate::Load { stream, tables, keys, filter, named } => {
+            let keys = Some(keys).filter(|keys| !keys.is_empty());
+            order(
+                &client,
+                json,
+                "load",
+                &format!("loading {stream}"),
+                api::Load { stream, tables, keys, filter, named },
+            )
+            .await
         }
     }
 }

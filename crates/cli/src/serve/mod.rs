@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use clap::ValueEnum;
 use millrace_control::Control;
-use millrace_model::{Budget, Secrets};
+use millrace_model::Secrets;
 use millrace_queue::Queues;
 use millrace_store::{Node, Scope, Service, Store};
 use tokio::{
@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    args::{ServeArgs, ServiceName},
+    args::{RuntimeArgs, ServeArgs, ServiceName},
     exit::{Failure, Outcome},
     file::DefinitionsFile,
 };
@@ -30,6 +30,7 @@ pub async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
     let file = file.map(|path| DefinitionsFile::read(&path)).transpose()?;
     let store_url = runtime
         .store
+        .clone()
         .ok_or_else(|| Failure::usage("serve needs a store: give --store postgres://... or set MILLRACE_STORE"))?;
     let (queue, secrets) = (QueueChoice::new(&runtime.queue)?, runtime.secrets.open());
     let listen = runtime.listen.as_deref().or(services.contains(&ServiceName::Control).then_some(DEFAULT_LISTEN));
@@ -54,8 +55,7 @@ pub async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
             let (changes, _) = stored.map_err(|error| file.blame(error.into()))?;
             changes.iter().for_each(|change| tracing::info!("defined: {change}"));
         }
-        run_services(&services, store, queues, Scope { sources, destinations }, secrets, runtime.memory_limit, front)
-            .await
+        run_services(&services, store, queues, Scope { sources, destinations }, secrets, &runtime, front).await
     })
     .await
 }
@@ -87,14 +87,24 @@ pub async fn run_services(
     queues: Option<Arc<dyn Queues>>,
     scope: Scope,
     secrets: Arc<dyn Secrets>,
-    memory: Budget,
+    runtime: &RuntimeArgs,
     front: Option<Front>,
 ) -> Outcome {
     let mut tasks = JoinSet::new();
     if let Some(queues) = queues {
         let names = data_services(services);
         let node = Patience::Endless
-            .retry(async || Node::join(store.clone(), &names, scope.clone(), secrets.clone(), memory.clone()).await)
+            .retry(async || {
+                Node::join(
+                    store.clone(),
+                    &names,
+                    scope.clone(),
+                    secrets.clone(),
+                    runtime.memory_limit.clone(),
+                    runtime.files.files_dir.clone(),
+                )
+                .await
+            })
             .await?;
         for service in names {
             let (node, queues) = (node.clone(), queues.clone());

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::{Definitions, Invalid, Kind, MaskKey};
+use super::{Definitions, Invalid, Kind, Secret};
 use crate::Url;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,14 +54,18 @@ impl Definitions {
     pub fn merged(&self, mut new: Definitions, prune: bool) -> Result<Definitions, Invalid> {
         for (name, source) in &mut new.sources {
             unmask(Kind::Source, name, &mut source.url, self.sources.get(name).map(|old| &old.url))?;
+            let stored = self.sources.get(name).filter(|old| old.url == source.url).map(|old| &old.options);
+            source.options.unmask(stored).map_err(|why| Invalid::new(Kind::Source, name, Some("options"), why))?;
         }
         for (name, to) in &mut new.destinations {
             unmask(Kind::Destination, name, &mut to.url, self.destinations.get(name).map(|old| &old.url))?;
+            let stored = self.destinations.get(name).filter(|old| old.url == to.url).map(|old| &old.options);
+            to.options.unmask(stored).map_err(|why| Invalid::new(Kind::Destination, name, Some("options"), why))?;
         }
         for (name, subscription) in &mut new.subscriptions {
             let stored = self.subscriptions.get(name);
             let refusal = |key, message: &str| Err(Invalid::new(Kind::Subscription, name, Some(key), message));
-            if subscription.mask_key.as_ref().is_some_and(MaskKey::is_mask) {
+            if subscription.mask_key.as_ref().is_some_and(Secret::is_mask) {
                 subscription.mask_key = stored.and_then(|stored| stored.mask_key.clone());
                 if subscription.mask_key.is_none() {
                     return refusal("mask_key", "its mask_key is ****; write the key, or ${secret:NAME}");
@@ -80,6 +84,7 @@ impl Definitions {
         merged.destinations.extend(new.destinations);
         merged.subscriptions.extend(new.subscriptions);
         merged.rule_sets.extend(new.rule_sets);
+        merged.loads.extend(new.loads);
         merged.validate()?;
         Ok(merged)
     }
@@ -94,6 +99,7 @@ impl Definitions {
             Kind::Destination => each(&self.destinations),
             Kind::Subscription => each(&self.subscriptions),
             Kind::RuleSet => each(&self.rule_sets),
+            Kind::Load => each(&self.loads),
         }
     }
 

@@ -1,19 +1,22 @@
 //! Sources, destinations and subscriptions, as users write them.
 
+mod ends;
 mod file;
-mod mask_key;
+mod kafka;
 mod merge;
 mod rules;
+mod secret;
 mod validate;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, num::NonZeroU16, time::Duration};
 
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
 pub use file::{LARGEST_FILE, explain};
-pub use mask_key::MaskKey;
+pub use kafka::{Decimals, Format, Interval, KafkaOptions, Size, Topic};
 pub use merge::{Action, Difference};
 pub use rules::{Consolidate, Ddl, DdlRules, Rule, Rules};
+pub use secret::Secret;
 pub use validate::{Invalid, nearest};
 
 use crate::{
@@ -32,6 +35,19 @@ pub struct Definitions {
     pub subscriptions: BTreeMap<String, Subscription>,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rule_sets: BTreeMap<String, Rule>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub loads: BTreeMap<String, NamedLoad>,
+}
+
+/// A load that operators and consumers can ask for by name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NamedLoad {
+    pub stream: String,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tables: Vec<Pattern>,
+    #[serde(default, rename = "where", skip_serializing_if = "is_default")]
+    pub filter: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +59,15 @@ pub struct Source {
     pub allow_all_tables_publication: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub resend_window: ResendWindow,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topic: Option<Topic>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: KafkaOptions,
+    /// Whose messages to take, where several streams share the topic.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub subscription: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skip_offsets: Vec<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,6 +85,32 @@ pub struct Destination {
     pub ddl: Ddl,
     #[serde(default, skip_serializing_if = "is_default")]
     pub resend_window: ResendWindow,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topic: Option<Topic>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub format: Format,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: KafkaOptions,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_message_bytes: Option<Size>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub max_file_bytes: Option<Size>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub heartbeat: Option<Interval>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub schemas: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub partitions: Option<NonZeroU16>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub decimals: Decimals,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub transaction_metadata: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tombstones: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub flatten: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub defaults_for_nulls: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -78,9 +129,12 @@ pub struct Subscription {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub source_column: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub mask_key: Option<MaskKey>,
+    pub mask_key: Option<Secret>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub dry_run: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub messages: Option<Vec<String>>,
+
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rules: Rules,
 }
@@ -127,6 +181,8 @@ impl<'de> Deserialize<'de> for Agents {
 pub enum LoadMode {
     #[default]
     Auto,
+    /// The destination has them, or does not need them.
+    None,
 }
 
 /// How long finished entries stay in a queue.
@@ -143,36 +199,32 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// A definition with these keys, and the defaults of the others.
+fn with_defaults<T: serde::de::DeserializeOwned>(keys: serde_json::Value) -> T {
+    serde_json::from_value(keys).expect("the other keys have defaults")
+}
+
 impl Source {
     pub fn new(url: Url) -> Self {
-        Self { url, allow_all_tables_publication: false, resend_window: ResendWindow::default() }
+        with_defaults(serde_json::json!({ "url": url }))
     }
 }
 
 impl Destination {
     pub fn new(url: Url) -> Self {
-        let (agents, on_conflict, ddl, resend_window) = Default::default();
-        Self { url, agents, paused: false, on_conflict, ddl, resend_window }
+        with_defaults(serde_json::json!({ "url": url }))
+    }
+
+    /// Whether it is topics or files, rather than tables.
+    pub fn is_for_consumers(&self) -> bool {
+        self.url.is_kafka() || self.url.is_file()
     }
 }
 
 impl Subscription {
     /// Of every table.
     pub fn new(source: &str, destination: &str) -> Self {
-        let destinations = vec![destination.into()];
-        let (tables, exclude, load, consolidate, source_column, mask_key, dry_run, rules) = Default::default();
-        Self {
-            source: source.into(),
-            destinations,
-            tables,
-            exclude,
-            load,
-            consolidate,
-            source_column,
-            mask_key,
-            dry_run,
-            rules,
-        }
+        with_defaults(serde_json::json!({ "source": source, "destinations": [destination] }))
     }
 
     pub fn selection(&self) -> Selection {
@@ -187,10 +239,11 @@ pub enum Kind {
     Destination,
     Subscription,
     RuleSet,
+    Load,
 }
 
 impl Kind {
-    pub const ALL: [Kind; 4] = [Kind::Source, Kind::Destination, Kind::Subscription, Kind::RuleSet];
+    pub const ALL: [Kind; 5] = [Kind::Source, Kind::Destination, Kind::Subscription, Kind::RuleSet, Kind::Load];
 
     /// Its name in files and routes.
     pub fn collection(self) -> &'static str {
@@ -199,6 +252,7 @@ impl Kind {
             Kind::Destination => "destinations",
             Kind::Subscription => "subscriptions",
             Kind::RuleSet => "rule_sets",
+            Kind::Load => "loads",
         }
     }
 
@@ -210,9 +264,11 @@ impl Kind {
 impl Definitions {
     /// Fit to show: with no passwords.
     pub fn masked(mut self) -> Self {
-        self.sources.values_mut().for_each(|source| source.url = source.url.masked());
-        self.destinations.values_mut().for_each(|to| to.url = to.url.masked());
-        self.subscriptions.values_mut().for_each(|own| own.mask_key = own.mask_key.as_ref().map(MaskKey::masked));
+        self.sources
+            .values_mut()
+            .for_each(|source| (source.url, source.options) = (source.url.masked(), source.options.masked()));
+        self.destinations.values_mut().for_each(|to| (to.url, to.options) = (to.url.masked(), to.options.masked()));
+        self.subscriptions.values_mut().for_each(|own| own.mask_key = own.mask_key.as_ref().map(Secret::masked));
         self
     }
 
@@ -229,6 +285,8 @@ impl Definitions {
             mask_key: subscription.mask_key.clone(),
             consolidate: subscription.consolidate,
             dry_run: subscription.dry_run,
+            load: subscription.load,
+            messages: subscription.messages.clone(),
         }
     }
 
@@ -241,8 +299,12 @@ impl Definitions {
         match kind {
             Kind::Source => self.sources.remove(name).is_some(),
             Kind::Destination => self.destinations.remove(name).is_some(),
-            Kind::Subscription => self.subscriptions.remove(name).is_some(),
+            Kind::Subscription => {
+                self.loads.retain(|_, load| load.stream.split('/').next() != Some(name));
+                self.subscriptions.remove(name).is_some()
+            }
             Kind::RuleSet => self.rule_sets.remove(name).is_some(),
+            Kind::Load => self.loads.remove(name).is_some(),
         }
     }
 }

@@ -69,6 +69,8 @@ pub struct Rule {
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ddl: Option<Ddl>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<super::Topic>,
 }
 
 impl Rule {
@@ -93,6 +95,7 @@ impl Rule {
             skip_unchanged: over.skip_unchanged.or(base.skip_unchanged),
             mode: None,
             ddl: over.ddl.or(base.ddl),
+            topic: over.topic.or(base.topic),
         }
     }
 

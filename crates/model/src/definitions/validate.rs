@@ -68,20 +68,13 @@ fn undefined<'a>(kind: Kind, name: &str, known: impl Iterator<Item = &'a String>
 
 impl Definitions {
     pub fn validate(&self) -> Result<(), Invalid> {
-        const EXAMPLE: &str = "postgres://USER:PASSWORD@HOST:PORT/DATABASE";
         for (name, source) in &self.sources {
             check_name(Kind::Source, name)?;
-            if !source.url.is_postgres() {
-                let message = format!("write its URL as {EXAMPLE}");
-                return Err(Invalid::new(Kind::Source, name, Some("url"), message));
-            }
+            source.check().map_err(|(key, message)| Invalid::new(Kind::Source, name, Some(key), message))?;
         }
         for (name, destination) in &self.destinations {
             check_name(Kind::Destination, name)?;
-            if !destination.url.is_postgres() && !destination.url.is_null() {
-                let message = format!("write its URL as {EXAMPLE}, or as null: to deliver nowhere");
-                return Err(Invalid::new(Kind::Destination, name, Some("url"), message));
-            }
+            destination.check().map_err(|(key, message)| Invalid::new(Kind::Destination, name, Some(key), message))?;
         }
         for (name, subscription) in &self.subscriptions {
             check_name(Kind::Subscription, name)?;
@@ -106,6 +99,17 @@ impl Definitions {
             let nested = rule.rule_set.as_ref().map(|_| "a rule set cannot use another; repeat its keys".to_owned());
             if let Some(why) = nested.or(rule.flaw()) {
                 return Err(Invalid::new(Kind::RuleSet, name, None, why));
+            }
+        }
+        for (name, load) in &self.loads {
+            check_name(Kind::Load, name)?;
+            let (subscription, destination) =
+                load.stream.split_once('/').map_or((&*load.stream, None), |(own, to)| (own, Some(to)));
+            let has_it =
+                |own: &Subscription| destination.is_none_or(|name| own.destinations.iter().any(|own| own == name));
+            if !self.subscriptions.get(subscription).is_some_and(has_it) {
+                let message = format!("there is no stream {:?}; write SUBSCRIPTION/DESTINATION", load.stream);
+                return Err(Invalid::new(Kind::Load, name, Some("stream"), message));
             }
         }
         Ok(())

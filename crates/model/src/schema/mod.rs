@@ -5,8 +5,8 @@ mod object;
 use serde::{Deserialize, Serialize};
 
 pub use object::{
-    Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Meaning, Object, Order, Place, Reference,
-    SchemaRef, Table,
+    BaseType, Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Meaning, Object, Order, Place, Reference,
+    SchemaRef, Table, number_for,
 };
 
 use crate::{Selection, TableName, TableRef};
@@ -86,6 +86,7 @@ pub struct Description {
     /// What else the source has, other than parts.
     pub others: Vec<Key>,
     pub has_large_objects: bool,
+    pub database: String,
     /// No schema change came between that position and the describing.
     pub exact: bool,
 }

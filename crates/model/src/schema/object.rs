@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{TableName, TableRef};
+use crate::{TableName, TableRef, quote_identifier};
+
+/// Stands in for an id, and is the same in every release.
+pub fn number_for(text: &str) -> u32 {
+    crc32fast::hash(text.as_bytes())
+}
 
 /// An object's catalog, its id there, and for a column its number. A rename leaves it as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -110,6 +115,14 @@ pub struct SchemaRef {
 }
 
 impl SchemaRef {
+    /// One that the source does not describe, with the object that creates it.
+    pub fn made_up(name: &str) -> (Self, Object) {
+        let schema = Self { id: number_for(name) | 1 << 31, name: name.into() };
+        let definition = Some(format!("CREATE SCHEMA {}", quote_identifier(name)));
+        let object = Object { definition, ..Object::new(schema.key(), Kind::Schema, None, name) };
+        (schema, object)
+    }
+
     pub fn key(&self) -> Key {
         Key(Key::SCHEMAS, self.id, 0)
     }
@@ -180,13 +193,31 @@ pub struct Column {
     /// Changes with every command that alters it.
     pub version: u32,
     pub meaning: Meaning,
+    pub base: BaseType,
+}
+
+/// A column's type without domains; for an array, that of its elements.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BaseType {
+    pub id: u32,
+    /// As in `pg_type.typname`, by which an extension's types are known.
+    pub name: String,
+    pub modifier: i32,
+    pub is_array: bool,
 }
 
 impl Column {
     /// Of a built-in type, given by its id and name.
     pub fn of_type((type_id, type_name): (u32, &str)) -> Self {
         let meaning = Meaning { base_type: type_id, class: 'b', ..Meaning::default() };
-        Self { type_name: type_name.into(), type_id, type_modifier: -1, meaning, ..Self::default() }
+        Self {
+            type_name: type_name.into(),
+            type_id,
+            type_modifier: -1,
+            meaning,
+            base: BaseType { id: type_id, modifier: -1, ..BaseType::default() },
+            ..Self::default()
+        }
     }
 }
 
@@ -270,6 +301,50 @@ pub enum Grantee {
 }
 
 impl Object {
+    /// One that has just been written, and has nothing but a name.
+    pub fn new(key: Key, kind: Kind, whole: Option<Key>, name: &str) -> Self {
+        let (schema, signature, definition, settings, detail, owner, grants, comment, needs) = Default::default();
+        Self {
+            key,
+            kind,
+            whole,
+            schema,
+            name: name.into(),
+            signature,
+            definition,
+            settings,
+            detail,
+            owner,
+            grants,
+            comment,
+            needs,
+            changed: true,
+        }
+    }
+
+    /// For a table that the source does not describe with such a key. `number` tells it from earlier ones.
+    pub fn primary_key(table: &TableRef, number: u32, columns: Vec<String>) -> Self {
+        const CONSTRAINTS: u32 = 2606;
+        let number = number % (1 << 30);
+        let (name, list) =
+            (format!("key_{number}"), columns.iter().map(|name| quote_identifier(name)).collect::<Vec<_>>().join(", "));
+        let definition = format!("ALTER TABLE {} ADD CONSTRAINT {name} PRIMARY KEY ({list})", table.name.sql());
+        let detail = Detail::Constraint {
+            valid: true,
+            timing: String::new(),
+            key: Some("PRIMARY KEY".into()),
+            columns,
+            references: None,
+        };
+        let object = Self::new(
+            Key(CONSTRAINTS, table.id, 1 + number as i32),
+            Kind::Constraint,
+            Some(Key::relation(table.id)),
+            &name,
+        );
+        Self { definition: Some(definition), detail: Some(detail), ..object }
+    }
+
     pub fn table(&self) -> Option<&Table> {
         if let Some(Detail::Table(table)) = &self.detail { Some(table) } else { None }
     }

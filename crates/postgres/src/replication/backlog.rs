@@ -144,9 +144,9 @@ impl Backlog {
         let now = session.query("SELECT (date_part('epoch', clock_timestamp()) * 1e6)::int8").await?;
         let now = field(&now, 0).map_err(DbError::broken)?;
         let changes = format!(
-            "pg_logical_slot_peek_binary_changes({slot}, '{upto}', NULL, 'proto_version', '1', 'publication_names', {slot})"
+            "pg_logical_slot_peek_binary_changes({slot}, '{upto}', NULL, 'proto_version', '1', 'messages', 'true', 'publication_names', {slot})"
         );
-        session.query(&format!("COPY (SELECT data FROM {changes}) TO STDOUT (FORMAT binary)")).await?;
+        session.query(&format!("COPY (SELECT lsn, data FROM {changes}) TO STDOUT (FORMAT binary)")).await?;
         Ok(now)
     }
 }

@@ -96,7 +96,7 @@ impl Replication {
     /// Streams the transactions beyond `after` from the slot and publication called `objects`.
     pub async fn stream(mut self, objects: &str, after: Lsn) -> Result<LogStream> {
         let command = format!(
-            "START_REPLICATION SLOT {} LOGICAL {after} (proto_version '1', publication_names {})",
+            "START_REPLICATION SLOT {} LOGICAL {after} (proto_version '1', messages 'true', publication_names {})",
             quote_identifier(objects),
             literal(objects)
         );

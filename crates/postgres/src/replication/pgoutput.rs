@@ -16,9 +16,12 @@ pub enum Logged<'a> {
     Begin {
         position: Lsn,
         committed_at: i64,
+        xid: u32,
     },
     Change(Change<'a>),
     Signal(Signal),
+    /// An application's message that belongs to no transaction.
+    Loose(Change<'a>),
     Commit,
     /// Every transaction up to here has been sent.
     Passed(Lsn),
@@ -28,6 +31,7 @@ pub(super) struct Decoder {
     signal_table: TableName,
     signal_table_id: Option<u32>,
     shapes: HashMap<u32, Arc<Shape>>,
+    messages: Arc<Shape>,
     old: RowWriter,
     new: RowWriter,
 }
@@ -84,18 +88,20 @@ impl Decoder {
             signal_table: TableName::new("millrace", signal_table),
             signal_table_id: None,
             shapes: HashMap::default(),
+            messages: Shape::of_messages().into(),
             old: RowWriter::default(),
             new: RowWriter::default(),
         }
     }
 
     /// `None` for a malformed message.
-    pub fn decode(&mut self, mut message: &[u8], emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+    pub fn decode(&mut self, mut message: &[u8], lsn: Lsn, emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
         let input = &mut message;
         match input.try_get_u8().ok()? {
             b'B' => emit(Logged::Begin {
                 position: Lsn(input.try_get_u64().ok()?.checked_add(1)?),
                 committed_at: input.try_get_i64().ok()?.saturating_add(EPOCH_SHIFT),
+                xid: input.try_get_u32().ok()?,
             }),
             b'C' => emit(Logged::Commit),
             b'R' => {
@@ -105,15 +111,25 @@ impl Decoder {
                 }
                 self.shapes.insert(shape.table, Arc::new(shape));
             }
-            b'I' => self.change(Op::Insert, input, emit)?,
-            b'U' => self.change(Op::Update, input, emit)?,
-            b'D' => self.change(Op::Delete, input, emit)?,
+            b'I' => self.change(Op::Insert, lsn, input, emit)?,
+            b'U' => self.change(Op::Update, lsn, input, emit)?,
+            b'D' => self.change(Op::Delete, lsn, input, emit)?,
             b'T' => {
                 let (tables, _options) = (input.try_get_u32().ok()?, input.try_get_u8().ok()?);
                 for _ in 0..tables {
                     let shape = self.shapes.get(&input.try_get_u32().ok()?)?;
-                    emit(Logged::Change(Change { shape, op: Op::Truncate, old: None, new: None }));
+                    emit(Logged::Change(Change { shape, op: Op::Truncate, old: None, new: None, lsn }));
                 }
+            }
+            b'M' => {
+                let (is_transactional, lsn) = (input.try_get_u8().ok()? & 1 == 1, Lsn(input.try_get_u64().ok()?));
+                let prefix = std::ffi::CStr::from_bytes_until_nul(input).ok()?.to_bytes();
+                let content = input.get(prefix.len() + 1 + size_of::<u32>()..)?;
+                self.new.clear();
+                [prefix, content].into_iter().for_each(|value| self.new.push(Value::Text(value)));
+                let change =
+                    Change { shape: &self.messages, op: Op::Insert, old: None, new: Some(self.new.row()), lsn };
+                emit(if is_transactional { Logged::Change(change) } else { Logged::Loose(change) });
             }
             // Types and origins.
             b'Y' | b'O' => {}
@@ -122,7 +138,7 @@ impl Decoder {
         Some(())
     }
 
-    fn change(&mut self, op: Op, input: &mut &[u8], emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+    fn change(&mut self, op: Op, lsn: Lsn, input: &mut &[u8], emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
         let shape = self.shapes.get(&input.try_get_u32().ok()?)?;
         let has_old = matches!(input.first()?, b'K' | b'O');
         if has_old {
@@ -145,6 +161,7 @@ impl Decoder {
                 op,
                 old: has_old.then(|| self.old.row()),
                 new: has_new.then(|| self.new.row()),
+                lsn,
             }));
         } else if op == Op::Insert {
             emit(Logged::Signal(signal(self.new.row().values().last()?.text()?)?));
@@ -166,7 +183,7 @@ mod tests {
         let mut decoder = Decoder::new("signals");
         let mut seen = 0;
         for message in [RELATION, UPDATE] {
-            let decoded = decoder.decode(message, &mut |logged| {
+            let decoded = decoder.decode(message, Lsn(1), &mut |logged| {
                 let Logged::Change(change) = logged else { panic!("not a change") };
                 assert!(change.identity().values().eq([Value::Text(b"1"), Value::Null]));
                 assert!(change.new_values().eq([Value::Text(b"2"), Value::Unchanged]));
@@ -182,9 +199,9 @@ mod tests {
         let mut decoder = Decoder::new("signals");
         for message in [RELATION, UPDATE] {
             for length in 0..message.len() {
-                assert!(decoder.decode(&message[..length], &mut |_| {}).is_none(), "{length}");
+                assert!(decoder.decode(&message[..length], Lsn(1), &mut |_| {}).is_none(), "{length}");
             }
-            decoder.decode(message, &mut |_| {}).unwrap();
+            decoder.decode(message, Lsn(1), &mut |_| {}).unwrap();
         }
     }
 }

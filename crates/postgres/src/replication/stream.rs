@@ -160,12 +160,13 @@ impl State {
             (Carrier::Stream, Copied::Data(message)) => self.take_streamed(message, emit),
             (Carrier::Step { now, .. }, Copied::Data(row)) => {
                 let mut row = row.strip_prefix(BINARY_COPY_HEADER).unwrap_or(row);
-                // Its number of columns, which is -1 after the last row, and the length of the only one.
+                // Its number of columns, which is -1 after the last row. Each value follows its length.
                 if row.try_get_i16().ok()? == -1 {
                     return Some(());
                 }
+                let (_, lsn) = (row.try_get_u32().ok()?, Lsn(row.try_get_u64().ok()?));
                 (row.try_get_u32().ok()? as usize == row.len()).then_some(())?;
-                self.decode(row, now, emit)
+                self.decode(row, lsn, now, emit)
             }
             (Carrier::Step { upto, .. }, Copied::End) if !self.in_transaction => {
                 self.carrier = Carrier::Ended;
@@ -191,19 +192,29 @@ impl State {
         (kind == b'w').then_some(())?;
         let _log_end = message.try_get_u64().ok()?;
         let sent_at = message.try_get_i64().ok()?.saturating_add(EPOCH_SHIFT);
-        self.decode(message, sent_at, emit)
+        self.decode(message, lsn, sent_at, emit)
     }
 
-    fn decode(&mut self, message: &[u8], sent_at: i64, emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
+    fn decode(&mut self, message: &[u8], lsn: Lsn, sent_at: i64, emit: &mut impl FnMut(Logged<'_>)) -> Option<()> {
         self.tally.messages += 1;
         self.tally.bytes += message.len() as u64;
         let mut in_order = true;
-        self.decoder.decode(message, &mut |logged| {
+        self.decoder.decode(message, lsn, &mut |logged| {
             match logged {
-                Logged::Begin { position, committed_at } => {
+                Logged::Begin { position, committed_at, .. } => {
                     in_order &= !self.in_transaction && position > self.last_position;
                     (self.in_transaction, self.last_position) = (true, position);
                     self.behind = Duration::from_micros(sent_at.saturating_sub(committed_at).max(0) as u64);
+                }
+                // It becomes a transaction of its own.
+                Logged::Loose(change) => {
+                    if !self.in_transaction && change.lsn > self.last_position {
+                        self.last_position = change.lsn;
+                        emit(Logged::Begin { position: change.lsn, committed_at: sent_at, xid: 0 });
+                        emit(Logged::Change(change));
+                        emit(Logged::Commit);
+                    }
+                    return;
                 }
                 Logged::Commit => in_order &= std::mem::take(&mut self.in_transaction),
                 _ => in_order &= self.in_transaction,

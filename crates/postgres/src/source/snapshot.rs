@@ -3,7 +3,8 @@
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use millrace_model::{
-    Fault, Lsn, Result, Selection,
+    Fault, Lsn, Result, Selection, quote_identifier,
+    request::Keys,
     schema::{Description, LoadedTable},
 };
 
@@ -11,7 +12,7 @@ use super::{Connector, Source, schema};
 use crate::{
     Explain,
     error::DbError,
-    sql::{column_list, literal, oids, rows, run},
+    sql::{column_list, list, literal, oids, rows, run},
 };
 
 /// A transaction that sees exactly what was committed up to `lsn`.
@@ -64,7 +65,7 @@ impl Snapshot {
                 CASE relkind WHEN 'r' THEN ARRAY(SELECT attname FROM pg_attribute
                     WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum) END AS columns,
                 CASE relkind WHEN 'r' THEN greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 ELSE 0 END AS estimated_rows
-             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ({}) ORDER BY c.oid",
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = ANY ({}) ORDER BY nspname, relname",
             oids(ids.iter().copied())
         );
         rows(&mut self.source.connection, &query).await.doing("list the tables to load")
@@ -79,10 +80,30 @@ impl Snapshot {
     }
 
     /// The table's rows in COPY's text format, one item each.
-    pub async fn rows(&mut self, table: &LoadedTable) -> Result<impl Stream<Item = Result<Bytes>> + Unpin> {
+    pub async fn rows(
+        &mut self,
+        table: &LoadedTable,
+        keys: Option<&Keys>,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + Unpin> {
         self.lock(table).await?;
         let doing = format!("read {}", table.name);
-        let copy = format!("COPY {}{} TO STDOUT", table.name.sql(), column_list(table.columns.iter().flatten()));
+        let (name, columns) = (table.name.sql(), table.columns.iter().flatten());
+        let copy = match keys.filter(|keys| keys.columns.iter().all(|(own, _)| columns.clone().any(|name| name == own)))
+        {
+            None => format!("COPY {name}{} TO STDOUT", column_list(columns)),
+            Some(Keys { columns: key, rows }) => {
+                let value = |(text, (_, kind)): (&String, &(String, String))| {
+                    format!("{}::pg_catalog.{}", literal(text), quote_identifier(kind))
+                };
+                let rows =
+                    list(rows.iter().map(|row| format!("({})", list(row.iter().zip(key).map(value), ", "))), ", ");
+                let (columns, key) = (
+                    list(columns.map(|name| quote_identifier(name)), ", "),
+                    column_list(key.iter().map(|(name, _)| name)),
+                );
+                format!("COPY (SELECT {columns} FROM ONLY {name} WHERE {key} IN (VALUES {rows})) TO STDOUT")
+            }
+        };
         let rows = self.source.connection.copy_out_raw(&copy).await.doing(&doing)?;
         Ok(rows.map(move |row| row.doing(&doing)))
     }

@@ -11,6 +11,7 @@ mod copy;
 mod done;
 mod exact;
 mod fast;
+mod guessed;
 mod passthrough;
 mod plan;
 mod plans;
@@ -55,6 +56,8 @@ pub struct TargetStream {
     pub rules: DdlRules,
     /// Set if it shares its tables with other sources.
     pub origin: Option<Origin>,
+    /// Its source is a topic, which knows only built-in types, or none.
+    pub relayed: bool,
 }
 
 impl TargetStream {
@@ -154,7 +157,11 @@ impl Sink for Target {
     }
 
     async fn write(&mut self, changes: &[Change<'_>], on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
-        self.write_changes(changes, on_conflict).await
+        if self.stream.relayed {
+            self.write_relayed(changes, on_conflict).await
+        } else {
+            self.write_changes(changes, on_conflict).await
+        }
     }
 
     async fn commit(&mut self, ledger: &Ledger, durability: Durability) -> Result<()> {
@@ -240,7 +247,7 @@ impl Sink for Target {
 
     async fn write_ahead(&mut self, changes: &[Change<'_>]) -> bool {
         (self.ahead, self.reordered) = (true, true);
-        let written = self.write_changes(changes, OnConflict::Stop).await;
+        let written = self.write(changes, OnConflict::Stop).await;
         self.ahead = false;
         written.is_ok() && self.steer("SET LOCAL lock_timeout = 0").await.is_ok()
     }

@@ -4,10 +4,11 @@ use std::{borrow::Cow, cmp::Ordering};
 
 use millrace_model::schema::Meaning;
 
+use millrace_model::time::{DAY, INFINITY, parse_moment, parse_time, show_moment, show_time};
+
 use super::{
     Failure,
     number::{Numeric, OUT_OF_RANGE, compare_floats, show_float, to_single},
-    time::{DAY, INFINITY, parse_moment, parse_time, show_moment, show_time},
 };
 
 /// Within numbers and within moments, each converts to the later ones.

@@ -2,13 +2,14 @@
 
 use millrace_model::Value;
 
+use millrace_model::time::{DAY, INFINITY, is_date};
+
 use super::{
     Failure,
     datum::{Datum, Type},
     like::Pattern,
     number::{Arithmetic, OUT_OF_RANGE, calculate_floats, calculate_integers, to_single},
     syntax::Comparison,
-    time::{DAY, INFINITY, is_date},
 };
 
 pub const NOT_LOGGED: Failure =

@@ -5,7 +5,6 @@ mod eval;
 mod like;
 mod number;
 mod syntax;
-mod time;
 mod typing;
 
 use std::borrow::Cow;

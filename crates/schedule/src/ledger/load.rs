@@ -19,14 +19,34 @@ pub enum Chunk {
 }
 
 impl Ledger {
+    /// All their rows, with no changes before those.
     pub(super) fn want(&mut self, ids: Vec<u32>) {
+        for id in &ids {
+            let entry = self.edit(*id);
+            (entry.flows, entry.partial, entry.keys) = (false, false, None);
+        }
+        self.ask_for(ids);
+    }
+
+    /// The same for tables that are sound, whose consumers must miss no change meanwhile.
+    pub(super) fn reload(&mut self, ids: Vec<u32>) {
+        let sound = self.ids(|entry| {
+            self.terms.journal && (entry.flows || entry.stage == Stage::Live) && ids.contains(&entry.table.id)
+        });
+        self.want(ids);
+        sound.into_iter().for_each(|id| self.edit(id).flows = true);
+    }
+
+    fn ask_for(&mut self, ids: Vec<u32>) {
         if ids.is_empty() {
             return;
         }
         self.progress.request += 1;
         self.progress.unfinished = true;
         // The snapshot is taken after this commits, so it lies at or beyond `done`.
-        self.progress.held.get_or_insert(self.progress.done);
+        if !self.terms.journal && !self.terms.relayed {
+            self.progress.held.get_or_insert(self.progress.done);
+        }
         let request = self.progress.request;
         for id in ids {
             let entry = self.edit(id);
@@ -49,7 +69,7 @@ impl Ledger {
             }
             let ids = self.ids(|entry| order.tables.as_ref().is_none_or(|ids| ids.contains(&entry.table.id)));
             ids.iter().for_each(|id| self.edit(*id).replace = true);
-            self.want(ids);
+            self.reload(ids);
             self.describe_again(Position::default());
             self.progress.load_order = order.number;
             self.forget_mended_loss();
@@ -58,7 +78,11 @@ impl Ledger {
 
     /// Whether it wants rows, or a description.
     pub fn awaits_load(&self) -> bool {
-        self.progress.unfinished && (self.progress.stale || self.any(Stage::awaits_rows))
+        !self.terms.relayed && self.progress.unfinished && (self.progress.stale || self.awaits_rows())
+    }
+
+    pub fn awaits_rows(&self) -> bool {
+        self.any(Stage::awaits_rows)
     }
 
     /// Those of the `offered` tables that this attempt is to load.
@@ -89,7 +113,7 @@ impl Ledger {
             return Chunk::Drop;
         }
         if before > *rows {
-            self.want(vec![table]);
+            self.ask_for(vec![table]);
             return Chunk::Drop;
         }
         let clear = (!copying.cleared).then_some(*replace);
@@ -101,8 +125,10 @@ impl Ledger {
     /// All of the table's rows are in.
     pub fn copied(&mut self, table: u32) {
         if let Some(Stage::Copying(Copying { snapshot, .. })) = self.table(table).map(|entry| entry.stage.clone()) {
+            let stage = if self.loads_in_place() { Stage::Live } else { Stage::Building(snapshot) };
             let entry = self.edit(table);
-            (entry.stage, entry.estimated_rows) = (Stage::Building(snapshot), entry.rows);
+            (entry.stage, entry.estimated_rows) = (stage, entry.rows);
+            (entry.flows, entry.partial, entry.keys) = (false, false, None);
         }
     }
 
@@ -111,7 +137,7 @@ impl Ledger {
         if self.progress.stale && self.progress.request <= request {
             self.progress.request += 1;
         }
-        self.want(self.ids(|entry| entry.stage.awaits_rows() && entry.request <= request));
+        self.ask_for(self.ids(|entry| entry.stage.awaits_rows() && entry.request <= request));
     }
 
     /// With its snapshot.

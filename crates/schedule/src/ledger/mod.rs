@@ -8,20 +8,23 @@
 //! tables until it is back at `done`, so it always gets there, however busy the source. Reading
 //! twice side by side would keep live tables moving meanwhile, but might never converge.
 
+mod consumers;
 mod load;
 mod schema;
+mod start;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
-    Cursor, Position, Signal, TableRef,
+    After, Cursor, Position, Shape, Signal, TableRef,
     report::{Counts, Phase},
     schema::SequenceValues,
 };
 use serde::{Deserialize, Serialize};
 
+pub use consumers::Ticket;
 pub use load::Chunk;
 pub use schema::Membership;
 
@@ -67,10 +70,28 @@ pub struct Progress {
     /// Those that came while it was due.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     sequence_values: SequenceValues,
+    /// Tables are live that the sink has had no description of.
+    lacks_forms: bool,
+    /// The last `resume --after` carried out, and its point until that has been passed.
+    after_order: u64,
+    after: Option<After>,
+    pub dialogue: consumers::Dialogue,
+}
+
+/// What a stream's definitions mean for its loads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    /// The destination is a [`crate::Journal`].
+    pub journal: bool,
+    /// The source is a topic, whose loads and schema come as transactions.
+    pub relayed: bool,
+    /// New tables begin without a load.
+    pub unloaded: bool,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Ledger {
+    pub terms: Terms,
     progress: Progress,
     tables: BTreeMap<u32, TableEntry>,
     unsaved: BTreeSet<u32>,
@@ -80,7 +101,7 @@ pub struct Ledger {
 impl Ledger {
     pub fn new(progress: Progress, tables: impl IntoIterator<Item = TableEntry>) -> Self {
         let tables = tables.into_iter().map(|entry| (entry.table.id, entry)).collect();
-        Self { saved_sequence: progress.sequence, progress, tables, unsaved: BTreeSet::new() }
+        Self { terms: Terms::default(), saved_sequence: progress.sequence, progress, tables, unsaved: BTreeSet::new() }
     }
 
     pub fn progress(&self) -> &Progress {
@@ -112,7 +133,7 @@ impl Ledger {
 
     /// Its tables in ascending order, if all of them take every new change.
     pub fn live_tables(&self) -> Option<Vec<u32>> {
-        (self.phase() == Phase::Live && self.progress.replay.is_none())
+        (self.phase() == Phase::Live && self.progress.replay.is_none() && self.progress.after.is_none())
             .then(|| self.ids(|entry| entry.stage == Stage::Live))
     }
 
@@ -140,7 +161,8 @@ impl Ledger {
 
     /// Whether a change to this table at this position is to be written.
     pub fn admits(&self, table: u32, position: Position) -> bool {
-        match self.tables.get(&table).map(|entry| &entry.stage) {
+        match self.tables.get(&table).map(|entry| if entry.flows { &Stage::Live } else { &entry.stage }) {
+            None if table == Shape::MESSAGES => self.terms.journal && self.is_new(position),
             Some(Stage::Live) => self.is_new(position),
             Some(Stage::CatchingUp(snapshot)) => position > *snapshot,
             _ => false,
@@ -187,7 +209,8 @@ impl Ledger {
             | Signal::Schema(_)
             | Signal::Sequences(_)
             | Signal::Passthrough(_)
-            | Signal::Failure(_) => {}
+            | Signal::Failure(_)
+            | Signal::Refill(_) => {}
         }
     }
 
@@ -216,6 +239,7 @@ impl Ledger {
     /// Notes that changes up to `upto` may be missing, so that live tables cannot be trusted.
     pub fn lose(&mut self, upto: Position, reason: String) {
         (self.progress.renumbered, self.progress.described) = (true, false);
+        self.want(self.ids(|entry| entry.flows));
         let live = self.ids(|entry| entry.stage == Stage::Live);
         // Without a list of tables there is no telling what was missed.
         if !live.is_empty() || !self.progress.routed {
@@ -259,14 +283,16 @@ impl Ledger {
                 }
             }
         }
-        self.progress.routed = true;
+        let is_taken_over = !std::mem::replace(&mut self.progress.routed, true) && self.progress.after.is_some();
         self.allow_replacing_own(&reruled);
-        added.extend(&reruled);
-        if !added.is_empty() {
+        if !added.is_empty() || !reruled.is_empty() {
             self.describe_again(self.progress.done.at);
             self.note_bindings(&added, !reruled.is_empty());
         }
-        self.want(added);
+        if (self.terms.unloaded || is_taken_over) && !added.is_empty() {
+            self.take_as_loaded(&std::mem::take(&mut added));
+        }
+        self.want([added, reruled].concat());
         self.forget_mended_loss();
         self.describe_if_never();
     }

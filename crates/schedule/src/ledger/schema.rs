@@ -23,7 +23,7 @@ pub struct Membership {
 impl Ledger {
     /// False while the destination's schema is not known to stand where the stream does.
     pub fn follows_schema(&self) -> bool {
-        self.progress.described
+        self.progress.described || self.terms.relayed
     }
 
     pub fn needs_description(&self) -> bool {
@@ -34,7 +34,7 @@ impl Ledger {
     pub fn describe_again(&mut self, position: Position) {
         let progress = &mut self.progress;
         progress.schema_at = progress.schema_at.max(position);
-        if progress.routed && !std::mem::replace(&mut progress.stale, true) {
+        if progress.routed && !self.terms.relayed && !std::mem::replace(&mut progress.stale, true) {
             (progress.request, progress.unfinished) = (progress.request + 1, true);
             progress.schema_request = progress.request;
         }
@@ -75,7 +75,10 @@ impl Ledger {
                         || table.partition_by.is_some() && change.command.starts_with("CREATE");
                     self.tables.insert(id, TableEntry::new(table.table.clone(), Stage::Live));
                     self.unsaved.insert(id);
-                    wanted.extend((!is_new || !self.progress.described).then_some(id));
+                    wanted.extend(
+                        (!(is_new || self.terms.relayed && self.terms.unloaded) || !self.follows_schema())
+                            .then_some(id),
+                    );
                     membership.arrived.push(id);
                 }
                 (Some(entry), None) => {
@@ -102,7 +105,7 @@ impl Ledger {
         }
         self.want(wanted);
         self.note_bindings(&membership.arrived, !reruled.is_empty());
-        if !self.progress.described {
+        if !self.follows_schema() {
             let live =
                 change.rewritten.iter().filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live));
             self.altered(&Altered { replace: live.copied().collect(), ..Altered::default() }, position);
@@ -116,7 +119,7 @@ impl Ledger {
             ids.iter().copied().filter(|id| ledger.table(*id).is_some()).collect::<Vec<_>>()
         };
         self.allow_replacing(&altered.replace);
-        self.want(own(self, &[&altered.replace[..], &altered.restart].concat()));
+        self.reload(own(self, &[&altered.replace[..], &altered.restart].concat()));
         own(self, &altered.aside).into_iter().for_each(|id| self.edit(id).stage = Stage::Aside);
         if altered.needs_description {
             self.describe_again(position);
@@ -144,7 +147,7 @@ impl Ledger {
 
     /// Returns the sequence values that have waited for their sequences.
     pub fn described(&mut self) -> SequenceValues {
-        (self.progress.described, self.progress.stale) = (true, false);
+        (self.progress.described, self.progress.stale, self.progress.lacks_forms) = (true, false, false);
         std::mem::take(&mut self.progress.sequence_values)
     }
 

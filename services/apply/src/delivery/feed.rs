@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use millrace_model::{Budget, Fault, Result, report::Orders};
+use millrace_model::{Budget, Fault, Position, Result, report::Orders};
 use millrace_queue::Follower;
 use millrace_wire::Event;
 
@@ -25,6 +25,8 @@ pub enum Next {
     Batch(Arc<Batch>, Option<Ahead>),
     /// Any but a piece.
     Event(Event),
+    /// All up to the limit has been handed out.
+    Limit(Position),
 }
 
 pub struct Feed<'a> {
@@ -35,6 +37,8 @@ pub struct Feed<'a> {
     /// The most that the next batch may weigh.
     allowance: usize,
     pub crew: Crew,
+    /// No transaction beyond this is handed out.
+    pub limit: Option<Position>,
     started: VecDeque<(Arc<Batch>, Ahead)>,
     gathering: Option<Batch>,
     /// What reading met beyond those batches.
@@ -44,7 +48,7 @@ pub struct Feed<'a> {
 impl<'a> Feed<'a> {
     pub fn new(follower: Follower, orders: &'a Orders, memory: &'a Budget, agents: usize, crew: Crew) -> Self {
         let (started, gathering, fault) = Default::default();
-        Self { follower, orders, memory, agents, allowance: FIRST, crew, started, gathering, fault }
+        Self { follower, orders, memory, agents, allowance: FIRST, crew, limit: None, started, gathering, fault }
     }
 
     /// Cancelling it loses nothing.
@@ -59,7 +63,10 @@ impl<'a> Feed<'a> {
         match (self.take_gathered(), &self.fault) {
             (Some(batch), _) => Ok(Next::Batch(batch, None)),
             (None, Some(fault)) => Err(fault.clone()),
-            (None, None) => self.follower.next().await.map(Next::Event),
+            (None, None) => match (self.follower.peek()?, self.limit) {
+                (Some(Event::Piece(_)), Some(limit)) => Ok(Next::Limit(limit)),
+                _ => self.follower.next().await.map(Next::Event),
+            },
         }
     }
 
@@ -113,6 +120,9 @@ impl<'a> Feed<'a> {
     fn gather(&mut self) -> Result<Option<usize>> {
         while let Some(event) = self.follower.peek()? {
             let Event::Piece(piece) = event else { return Ok(Some(0)) };
+            if self.limit.is_some_and(|limit| piece.header.position > limit) {
+                return Ok(Some(0));
+            }
             if self
                 .gathering
                 .as_mut()

@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use millrace_model::{Fault, Reservation, Result, Severity, TableName};
+use millrace_model::{Fault, Position, Reservation, Result, Severity, TableName};
 use millrace_queue::{Message, Messages};
-use millrace_schedule::{Chunk, Copying, Ledger, Stage};
+use millrace_rules::is_current;
+use millrace_schedule::{Chunk, Copying, Ledger, LoadedRows, Stage, TableEntry};
 use millrace_wire::{LoadEntry, LoadReader, LoadStart};
 
 use super::Delivery;
@@ -20,6 +21,8 @@ pub struct Intake {
     in_attempt: bool,
     /// An attempt that starts once the stream has come to its snapshot, with the offset behind its start.
     waiting: Option<(u64, LoadStart, u64)>,
+    /// The table that the attempt begins with.
+    first_table: Option<u32>,
     _memory: Reservation,
 }
 
@@ -38,6 +41,48 @@ struct Gathered {
 }
 
 impl Delivery<'_> {
+    /// The snapshot that the stream is to come to, and not pass.
+    pub(super) fn awaited_snapshot(&self) -> Option<Position> {
+        let (_, start, _) = self.intake.as_ref()?.waiting.as_ref()?;
+        self.ledger.loads_in_place().then_some(start.snapshot)
+    }
+
+    /// Whether transactions wait for a load, or for a description.
+    pub(super) fn is_held(&self) -> bool {
+        let waits = self.ledger.needs_description_first()
+            || self.ledger.loads_in_place() && self.ledger.awaits_load() && self.ledger.awaits_rows();
+        // A load in turn waits for the stream to come to a changed rule.
+        waits
+            && self.intake.as_ref().is_none_or(|intake| intake.waiting.is_none())
+            && self.ledger.tables().all(|entry| is_current(&self.stream.shaping, &entry.table))
+    }
+
+    async fn publish_rows(&mut self, table: u32, data: &[u8], first: bool, last: bool) -> Result<()> {
+        let (Some(journal), Some(entry @ TableEntry { stage: Stage::Copying(own), .. })) =
+            (self.sink.journal(), self.ledger.table(table))
+        else {
+            return Ok(());
+        };
+        let asked = self.ledger.progress().dialogue.asked.as_ref().filter(|asked| asked.tables.contains(&table));
+        let rows = LoadedRows {
+            entry,
+            copying: own,
+            data,
+            first,
+            last,
+            first_table: self.intake.as_ref().is_some_and(|intake| intake.first_table == Some(table)),
+            last_table: last
+                && self
+                    .ledger
+                    .tables()
+                    .all(|other| other.table.id == table || copying(&self.ledger, other.table.id).is_none()),
+            after_sequence: self.ledger.progress().sequence,
+            request: asked.map(|asked| &asked.request),
+        };
+        journal.load(rows).await?.into_iter().for_each(|why| self.ledger.fail_request(why));
+        Ok(())
+    }
+
     pub(super) async fn open_or_close_intake(&mut self) -> Result<()> {
         if !self.ledger.awaits_load() {
             self.intake.take_if(|intake| !intake.in_attempt);
@@ -53,8 +98,14 @@ impl Delivery<'_> {
             self.commit().await?;
             let messages = self.queues.read(&queue, self.load_offset).await?;
             let _memory = self.memory.take(self.queues.bytes_per_reader());
-            self.intake =
-                Some(Intake { messages, reader: LoadReader::default(), in_attempt: false, waiting: None, _memory });
+            self.intake = Some(Intake {
+                messages,
+                reader: LoadReader::default(),
+                in_attempt: false,
+                waiting: None,
+                first_table: None,
+                _memory,
+            });
         }
         Ok(())
     }
@@ -98,8 +149,12 @@ impl Delivery<'_> {
                 if let (Some(replace), Some((name, _))) = (clear, copying(&self.ledger, table)) {
                     self.sink.clear(&name, replace).await?;
                 }
-                gathered.table = table;
-                gathered.chunks.extend((count > 0).then_some(data));
+                if self.ledger.terms.journal {
+                    self.publish_rows(table, &data, clear.is_some(), last).await?;
+                } else {
+                    gathered.table = table;
+                    gathered.chunks.extend((count > 0).then_some(data));
+                }
                 self.counters.rows.add(count);
                 if self.stream.shaping.dry_run {
                     self.ledger.counts().loaded_rows += count;
@@ -118,8 +173,9 @@ impl Delivery<'_> {
         else {
             return Ok(());
         };
-        let done = self.ledger.progress().done.at;
-        let Some((attempt, start, offset)) = waiting.take_if(|(_, start, _)| start.snapshot <= done) else {
+        let (done, is_urgent) = (self.ledger.progress().done.at, self.ledger.needs_description_first());
+        let Some((attempt, start, offset)) = waiting.take_if(|(_, start, _)| is_urgent || start.snapshot <= done)
+        else {
             self.reporter.wrote_parts();
             return Ok(());
         };
@@ -137,7 +193,9 @@ impl Delivery<'_> {
     async fn start_attempt(&mut self, attempt: u64, start: &LoadStart) -> Result<()> {
         let LoadStart { request, snapshot, slot, loaded, description } = start;
         let offered: Vec<u32> = loaded.iter().map(|table| table.id).collect();
-        let takers = self.ledger.takers(attempt, *request, *snapshot, &offered);
+        // Rows have their place only where the stream stands.
+        let is_misplaced = self.ledger.loads_in_place() && *snapshot != self.ledger.progress().done.at;
+        let takers = self.ledger.takers(attempt, *request, *snapshot, if is_misplaced { &[] } else { &offered });
         let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
         self.sink.identify(slot).await?;
         if self.ledger.needs_description() {
@@ -154,6 +212,11 @@ impl Delivery<'_> {
             self.ledger.altered(&altered, *snapshot);
             self.reporter.add_notes([altered.notes, self.sink.set_sequences(&values).await?].concat());
         }
+        if is_misplaced && self.ledger.awaits_rows() {
+            self.ledger.served(u64::MAX);
+        }
+        let first = loaded.iter().find(|table| table.columns.is_some() && taken.contains(&table.id));
+        self.intake.iter_mut().for_each(|intake| intake.first_table = first.map(|table| table.id));
         for table in loaded.iter().filter(|table| taken.contains(&table.id)) {
             self.ledger.start_copy(table, attempt, *snapshot);
         }

@@ -9,6 +9,8 @@ mod batch;
 mod crew;
 mod feed;
 mod intake;
+mod requests;
+mod resend;
 mod signals;
 mod transactions;
 
@@ -18,12 +20,17 @@ use std::{
 };
 
 use futures_util::future::OptionFuture;
-use millrace_model::{Budget, Fault, Result, report::Phase};
+use millrace_kafka::{Read, Reading};
+use millrace_model::{Budget, Fault, Result, Secrets, report::Phase, request::Request};
 use millrace_queue::{Follower, Message, Queues};
-use millrace_schedule::{Durability, Ledger};
+use millrace_schedule::{Durability, Ledger, Ticket};
 use millrace_store::{Node, Store, StreamPlan};
 use millrace_telemetry::{Counter, Metric};
-use tokio::{sync::watch, task::JoinSet, time::Instant};
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, Interval},
+};
 
 use crate::reporter::Reporter;
 use crew::{Agent, Crew};
@@ -57,6 +64,7 @@ impl DerefMut for Lead {
 pub struct Delivery<'a> {
     store: &'a Store,
     memory: &'a Budget,
+    secrets: &'a dyn Secrets,
     queues: &'a dyn Queues,
     stream: &'a StreamPlan,
     reporter: &'a Reporter,
@@ -75,6 +83,8 @@ pub struct Delivery<'a> {
     builds: JoinSet<Result<(u32, Vec<String>)>>,
     /// The transaction whose recorded conflict still says that it stopped the stream.
     open_conflict: Option<u64>,
+    /// A request that has been read, and waits for its turn.
+    deferred: Option<(Ticket, Request)>,
     needed: watch::Sender<u64>,
     counters: Counters,
 }
@@ -92,6 +102,8 @@ enum Input {
     Stream(Next),
     Load(Message),
     Built((u32, Vec<String>)),
+    Request(Read),
+    Heartbeat,
     Quiet,
     Tidy,
 }
@@ -111,6 +123,8 @@ impl<'a> Delivery<'a> {
         let mut delivery = Self {
             store: &node.store,
             memory: &node.memory,
+            secrets: &*node.secrets,
+            deferred: None,
             queues,
             stream,
             reporter,
@@ -149,16 +163,25 @@ impl<'a> Delivery<'a> {
         self.queues.create(&queue).await?;
         let (mut quiet_at, mut tidy_at) = (Some(Instant::now() + QUIET), None);
         let mut feed = self.open_feed(&queue).await?;
+        let (requests, mut heartbeat) = (self.open_requests().await?, self.heartbeat());
         loop {
             self.advance_load(&mut feed.crew).await?;
+            if self.answer_requests().await? {
+                continue;
+            }
             if self.rewind {
                 feed = self.open_feed(&queue).await?;
             }
             if self.unsynced || feed.crew.has_idle_agents() {
                 tidy_at.get_or_insert_with(|| Instant::now() + TIDY_AFTER);
             }
+            let (is_held, request) =
+                (self.is_held(), requests.as_ref().filter(|_| self.deferred.is_none()).map(Reading::next));
+            feed.limit = self.awaited_snapshot();
             let input = tokio::select! {
-                next = feed.next() => Input::Stream(next?),
+                next = feed.next(), if !is_held => Input::Stream(next?),
+                Some(read) = OptionFuture::from(request) => read?.map_or(Input::Quiet, Input::Request),
+                Some(_) = OptionFuture::from(heartbeat.as_mut().map(Interval::tick)) => Input::Heartbeat,
                 Some(message) = OptionFuture::from(self.intake.as_mut().and_then(Intake::next)) => Input::Load(message?),
                 Some(built) = self.builds.join_next() => Input::Built(built.map_err(Fault::passing)??),
                 Some(()) = OptionFuture::from(quiet_at.map(tokio::time::sleep_until)) => Input::Quiet,
@@ -173,6 +196,8 @@ impl<'a> Delivery<'a> {
                     self.ledger.built(table);
                     self.commit().await?;
                 }
+                Input::Request(read) => self.take_request(read).await?,
+                Input::Heartbeat => self.beat().await?,
                 Input::Quiet => {}
                 Input::Tidy => {
                     tidy_at = None;
@@ -228,6 +253,7 @@ impl<'a> Delivery<'a> {
             self.reporter.forget_notes();
         }
         self.rewind |= self.ledger.settle();
+        self.tell_news();
         self.sink.commit(&self.ledger, durability).await?;
         self.unsynced = durability == Durability::Later;
         if let Some(sequence) = self.open_conflict.take_if(|sequence| self.ledger.has_passed(*sequence)) {

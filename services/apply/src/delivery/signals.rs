@@ -1,9 +1,10 @@
 //! Signals that take effect among a transaction's changes: schema changes, sequence values, operators' SQL and failed rules.
 
-use millrace_model::{Fault, Passthrough, Result, RuleFailure, Signal, api::PassthroughOutcome, schema::SchemaChange};
+use millrace_model::{
+    Fault, Header, Passthrough, Result, RuleFailure, Signal, api::PassthroughOutcome, schema::SchemaChange,
+};
 use millrace_rules::is_current;
 use millrace_schedule::{Altered, Consent, Stage};
-use millrace_wire::Header;
 
 use super::Delivery;
 
@@ -44,6 +45,7 @@ impl Delivery<'_> {
             Signal::Schema(change) => held.extend(self.take_schema_change(&change, header).await?),
             Signal::Passthrough(passthrough) => self.take_passthrough(&passthrough, header).await?,
             Signal::Failure(failure) => self.take_failure(&failure, header)?,
+            Signal::Refill(table) => self.ledger.refill(table),
             Signal::Sequences(values) => {
                 self.ledger.hold_sequence_values(&values);
                 self.reporter.add_notes(self.sink.set_sequences(&values).await?);
@@ -80,7 +82,8 @@ impl Delivery<'_> {
         self.has_altered = true;
         let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
         if self.ledger.follows_schema() {
-            let consent = self.consent(header.sequence);
+            let consent =
+                if self.ledger.has_had(header.position) { Consent::Skipped } else { self.consent(header.sequence) };
             let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await?;
             self.ledger.altered(&altered, header.position);
             self.reporter.add_notes(altered.notes);

@@ -6,7 +6,7 @@ use millrace_model::{
     Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
     report::Phase,
 };
-use millrace_schedule::{Altered, Durability, Refusal, Settled};
+use millrace_schedule::{Altered, Durability, Refusal, Settled, Showing};
 use millrace_wire::{Event, Item, Piece};
 
 use super::{
@@ -37,6 +37,8 @@ struct Written {
     signals: Vec<Signal>,
     /// Once a statement is held back, the rest of the transaction is read only for more of them.
     held: Vec<String>,
+    /// Consumers see the open transaction.
+    is_shown: bool,
 }
 
 impl From<Fault> for Box<Refused> {
@@ -74,6 +76,10 @@ impl Delivery<'_> {
                     resume.at
                 );
                 self.ledger.gap(resume, why);
+                self.commit().await
+            }
+            Next::Limit(position) => {
+                self.ledger.reach(position);
                 self.commit().await
             }
             Next::Event(_) => Ok(()),
@@ -119,10 +125,11 @@ impl Delivery<'_> {
         feed.meanwhile(&batch, Some(&live), deliver).await
     }
 
-    async fn start_over(&mut self) -> Result<()> {
+    pub(super) async fn start_over(&mut self) -> Result<()> {
         self.sink.roll_back().await?;
-        let saved = self.ledger.saved_sequence();
+        let (saved, terms) = (self.ledger.saved_sequence(), self.ledger.terms);
         self.ledger = self.sink.claim().await?;
+        self.ledger.terms = terms;
         // Going on from here would step over what a crash of the destination has undone.
         if self.ledger.saved_sequence() != saved {
             return Err(Fault::passing("the destination has gone back to an earlier transaction"));
@@ -170,7 +177,7 @@ impl Delivery<'_> {
                 Ok(Ok(Next::Batch(next, _))) => next,
                 Ok(Err(fault)) => return Err(fault),
                 // The reader says Abandon before anything that is not the next part.
-                Ok(Ok(Next::Event(_))) => return self.start_over().await,
+                Ok(Ok(Next::Event(_) | Next::Limit(_))) => return self.start_over().await,
                 Err(_) => {
                     self.stalled = true;
                     return self.start_over().await;
@@ -179,9 +186,43 @@ impl Delivery<'_> {
         }
     }
 
-    /// Writes the changes that count, and takes in the signals among them.
     async fn write(&mut self, pieces: &[Piece], written: &mut Written) -> Result<(), Box<Refused>> {
-        let is_skipped = self.stream.orders.skip.contains(&pieces[0].header.sequence);
+        if !self.ledger.terms.journal {
+            return self.write_items(pieces, written).await;
+        }
+        for (index, piece) in pieces.iter().enumerate() {
+            let blame = |refused: Box<Refused>| Refused { blamed: Some((index, 0)), ..*refused };
+            self.publish(piece, written).await.map_err(blame)?;
+        }
+        Ok(())
+    }
+
+    /// Consumers get each transaction under its number. Once changes are lost they get none, and so see the gap.
+    async fn publish(&mut self, piece: &Piece, written: &mut Written) -> Result<(), Box<Refused>> {
+        let header = piece.header;
+        if piece.first {
+            let refills =
+                || piece.has_signal && piece.items().any(|item| matches!(item, Item::Signal(Signal::Refill(_))));
+            let is_whole = self.ledger.phase() != Phase::Lost || refills();
+            written.is_shown = header.sequence > 0 && is_whole && !self.ledger.has_had(header.position);
+            let showing =
+                if self.stream.orders.skip.contains(&header.sequence) { Showing::Skipped } else { Showing::First };
+            self.sink
+                .journal()
+                .filter(|_| written.is_shown)
+                .into_iter()
+                .for_each(|journal| journal.begin(header, showing));
+        }
+        if written.is_shown || piece.has_signal {
+            self.write_items(std::slice::from_ref(piece), written).await?;
+        }
+        Ok(self.sink.journal().filter(|_| piece.last && written.is_shown).map_or(Ok(()), |journal| journal.end())?)
+    }
+
+    /// Writes the changes that count, and takes in the signals among them.
+    async fn write_items(&mut self, pieces: &[Piece], written: &mut Written) -> Result<(), Box<Refused>> {
+        let is_skipped = self.stream.orders.skip.contains(&pieces[0].header.sequence)
+            || self.ledger.terms.journal && !written.is_shown;
         let mut changes: Vec<Change<'_>> = Vec::with_capacity(pieces.iter().map(|piece| piece.change_count).sum());
         let mut starts = Vec::with_capacity(pieces.len());
         for piece in pieces {
@@ -189,7 +230,9 @@ impl Delivery<'_> {
             for item in piece.items() {
                 match item {
                     Item::Change(change)
-                        if !is_skipped && self.ledger.admits(change.shape.table, piece.header.position) =>
+                        if !is_skipped
+                            && self.ledger.admits(change.shape.table, piece.header.position)
+                            && !self.ledger.has_had_change(&change, piece.header.position) =>
                     {
                         changes.push(change);
                     }
@@ -202,6 +245,9 @@ impl Delivery<'_> {
                     }
                     _ => {}
                 }
+            }
+            if piece.last && piece.change_count > 0 {
+                self.ledger.wrote(piece.header.position);
             }
         }
         self.write_changes(pieces, &starts, &changes, written).await

@@ -99,7 +99,8 @@ async fn send_table(
     snapshot: &mut Snapshot,
     window: &mut Window<'_>,
 ) -> Result<bool> {
-    let mut rows = if table.columns.is_some() { Some(snapshot.rows(table).await?) } else { None };
+    let keys = window.tables.iter().find(|own| own.table.id == table.id).and_then(|own| own.keys.clone());
+    let mut rows = if table.columns.is_some() { Some(snapshot.rows(table, keys.as_ref()).await?) } else { None };
     let mut before = 0;
     loop {
         let (mut data, mut count) = (Vec::new(), 0);

@@ -31,7 +31,7 @@ struct Loads {
     spare_slot: Mutex<()>,
 }
 
-fn wants_rows(stream: &StreamPlan) -> bool {
+pub fn wants_rows(stream: &StreamPlan) -> bool {
     stream.load_request > stream.load_served && !stream.orders.paused && !stream.ending
 }
 

@@ -209,6 +209,13 @@ WITH RECURSIVE node (class, id) AS (
                 WHERE attidentity <> '' AND classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass AND refobjid = r.oid
                     AND refobjsubid = attnum AND deptype = 'i' LIMIT 1),
             'missing', CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END, 'version', a.xmin::text::int8,
+            'base', (WITH RECURSIVE chain (id, modifier, is_array, depth) AS (
+                    SELECT a.atttypid, a.atttypmod, false, 0
+                    UNION ALL SELECT coalesce(element.oid, above.typbasetype), greatest(modifier, above.typtypmod), is_array OR element.oid IS NOT NULL, depth + 1
+                    FROM chain JOIN pg_type above ON above.oid = chain.id LEFT JOIN pg_type element ON element.oid = above.typelem AND element.typarray = above.oid
+                    WHERE above.typtype = 'd' OR element.oid IS NOT NULL AND NOT is_array)
+                SELECT jsonb_build_object('id', chain.id::int8, 'name', last.typname, 'modifier', modifier, 'is_array', is_array)
+                FROM chain JOIN pg_type last ON last.oid = chain.id ORDER BY depth DESC LIMIT 1),
             'meaning', (:meaning))),
         ARRAY[a.xmin, d.xmin, n.xmin], 'pg_attrdef'::regclass, d.oid, NULL
     FROM relation r JOIN pg_attribute a ON attrelid = r.oid AND attnum > 0 AND NOT attisdropped JOIN pg_type t ON t.oid = atttypid

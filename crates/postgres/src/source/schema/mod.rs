@@ -66,6 +66,7 @@ pub(super) async fn describe(
         objects: from_json(&text(connection, &format!("SELECT ({})::text", describe_sql(&roots, "true"))).await?)?,
         others: standalone.iter().map(|object| object.key).collect(),
         has_large_objects: selection.covers_database() && text(connection, large_objects).await? == "true",
+        database: text(connection, "SELECT current_database()::text").await?,
         exact: false,
     };
     Ok((description, text(connection, include_str!("fingerprint.sql")).await?))

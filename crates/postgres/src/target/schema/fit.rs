@@ -1,7 +1,7 @@
 //! Whether tables that the destination already has can take a source's rows. It refuses before anything is changed.
 
 use millrace_model::{
-    Fault, Position, Result, TableName,
+    Fault, Position, Result, ShapeColumn, TableName,
     schema::{Description, Key, Object},
 };
 use millrace_schedule::{Consent, Stage, TableEntry};
@@ -48,10 +48,17 @@ impl Target {
             // A shared table gets whatever this source needs, rather than be taken as it is.
             let Some(found) = self.find(name).await?.filter(|found| !found.is_shared) else { continue };
             if let Some(entry) = entry {
-                if terms.occasion.change().is_none() || planner.treatment(object) == Treatment::Make {
-                    check_columns(name, &found, &planner.columns(object.key))?;
+                let columns = planner.columns(object.key);
+                // No load comes for a table that was never declared.
+                let is_guessed =
+                    columns.iter().any(|it| it.column().is_some_and(|it| it.type_modifier == ShapeColumn::GUESSED));
+                let is_loaded = !(self.stream.relayed && terms.ledger.terms.unloaded || is_guessed);
+                if !self.stream.relayed
+                    && (terms.occasion.change().is_none() || planner.treatment(object) == Treatment::Make)
+                {
+                    check_columns(name, &found, &columns)?;
                 }
-                if !entry.replace && table.partition_by.is_none() && self.has_rows(name).await? {
+                if is_loaded && !entry.replace && table.partition_by.is_none() && self.has_rows(name).await? {
                     match terms.occasion.consent() {
                         Consent::Forced => planner.altered.replace.push(id),
                         Consent::Skipped => planner.altered.aside.push(id),

@@ -182,8 +182,10 @@ impl Planner<'_> {
 
     /// A table that has left the stream is kept, so it and its indexes give way when their names are used again.
     pub fn keep_departed(&mut self) {
-        let has_left =
-            |object: &&Object| object.table().is_some_and(|table| !self.terms.selection.selects(&table.table));
+        let has_left = |object: &&Object| {
+            let is_let_go = self.terms.ledger.terms.relayed && self.terms.ledger.table(object.key.1).is_none();
+            object.table().is_some_and(|table| is_let_go || !self.terms.selection.selects(&table.table))
+        };
         for table in self.objects().into_iter().filter(has_left).collect::<Vec<_>>() {
             let mut keys = self.known.all_parts(table.key);
             // Other tables may draw on a sequence that is not an identity's.

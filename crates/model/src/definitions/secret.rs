@@ -1,4 +1,4 @@
-//! The key of a subscription's masks.
+//! A setting that may be secret, such as the key of a subscription's masks.
 
 use std::fmt;
 
@@ -9,18 +9,18 @@ use crate::{
     url::{MASK, split_reference},
 };
 
-/// The key itself, or a reference to a secret. It prints hidden, but serializes in full, for the store.
+/// The value itself, or a reference to a secret. It prints hidden, but serializes in full, for the store.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub struct MaskKey(String);
+pub struct Secret(String);
 
-impl From<String> for MaskKey {
+impl From<String> for Secret {
     fn from(text: String) -> Self {
         Self(text)
     }
 }
 
-impl MaskKey {
+impl Secret {
     pub fn as_written(&self) -> &str {
         &self.0
     }
@@ -47,11 +47,11 @@ impl MaskKey {
         let key = self.secret().map_or(Ok(self.0.clone()), |name| secrets.get(name))?;
         Some(key)
             .filter(|key| !key.is_empty())
-            .ok_or_else(|| Fault::setup("the secret that mask_key names is empty", "Give it a long random value."))
+            .ok_or_else(|| Fault::setup(format!("the secret {} is empty", self.0), "Give it a value."))
     }
 }
 
-impl fmt::Debug for MaskKey {
+impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.masked().0)
     }

@@ -1,0 +1,108 @@
+//! The messages that consumers get, and the reading of them. No I/O.
+
+mod array;
+mod debezium;
+mod form;
+mod json;
+mod records;
+pub mod transaction;
+mod types;
+
+use std::sync::Arc;
+
+use millrace_model::{
+    Change, Header, Id, Position, Result,
+    definitions::{Destination, Format},
+    request::Notice,
+};
+use serde_json::Value as Json;
+
+pub use form::{Alteration, ColumnForm, Form, Forms, Table};
+pub use records::{Record, Records};
+pub use types::{Sort, Type};
+
+/// Whose messages these are.
+#[derive(Clone)]
+pub struct Author {
+    pub subscription: String,
+    pub destination: String,
+    pub stream: Id,
+    pub settings: Destination,
+}
+
+/// What the changes that follow belong to.
+#[derive(Clone)]
+pub enum Heading {
+    Transaction { header: Header, resend: bool, skipped: bool },
+    Load(Box<LoadHeading>),
+}
+
+/// Of some of a table's rows.
+#[derive(Clone)]
+pub struct LoadHeading {
+    pub form: Form,
+    pub snapshot: Position,
+    pub attempt: u64,
+    /// The last transaction before it.
+    pub after_sequence: u64,
+    /// The id of the request that it serves.
+    pub request: Option<Json>,
+    /// Only the rows that were asked for come.
+    pub partial: bool,
+    /// How many messages the table has had.
+    pub parts: u64,
+    pub rows: usize,
+    /// Whether the table's rows begin here and end here, and the same of the table among the load's.
+    pub of_table: Ends,
+    pub of_load: Ends,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    pub first: bool,
+    pub last: bool,
+}
+
+/// The same calls give the same number of records, so that a transaction can be taken up in its middle.
+pub trait Encoder: Send {
+    fn begin(&mut self, heading: Heading);
+
+    /// Fails if it cannot fit a message.
+    fn change(&mut self, table: &Arc<Table>, change: &Change<'_>, out: &mut Records) -> Result<()>;
+
+    fn schema(&mut self, command: &str, alterations: &[Alteration], out: &mut Records) -> Result<()>;
+
+    fn end(&mut self, out: &mut Records) -> Result<()>;
+
+    /// How many messages the table that is being loaded has had.
+    fn parts(&self) -> u64 {
+        0
+    }
+
+    fn tell(&mut self, notice: &Notice, out: &mut Records);
+}
+
+/// `last` is the position of the last transaction that has been published.
+pub fn encoder(author: Author, last: Position) -> Box<dyn Encoder> {
+    match author.settings.format {
+        Format::Debezium => Box::new(debezium::Debezium::new(author, last)),
+        Format::Transaction => Box::new(transaction::Writer::<transaction::JsonSyntax>::new(author)),
+        Format::Xml => Box::new(transaction::Writer::<transaction::XmlSyntax>::new(author)),
+    }
+}
+
+/// What a broker takes unless it has been told otherwise.
+pub const USUAL_MESSAGE_BYTES: usize = 1_000_000;
+
+impl Author {
+    pub fn message_bytes(&self) -> usize {
+        self.settings.max_message_bytes.map_or(USUAL_MESSAGE_BYTES, |size| size.0 as usize)
+    }
+
+    fn too_large(&self, what: &str, bytes: usize) -> millrace_model::Fault {
+        millrace_model::Fault::blocked(
+            format!("{what} needs a message of {bytes} bytes, and max_message_bytes is {}", self.message_bytes()),
+            "Raise that with `millrace define`, and the topic's max.message.bytes with it; or leave the large column out by a rule.",
+        )
+    }
+}

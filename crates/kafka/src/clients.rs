@@ -1,0 +1,226 @@
+//! librdkafka's clients, their settings and their errors.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use millrace_model::{Fault, Result, Secrets, Url, definitions::KafkaOptions};
+use rdkafka::{
+    ClientConfig, ClientContext,
+    admin::AdminClient,
+    config::FromClientConfigAndContext,
+    consumer::{ConsumerContext, StreamConsumer},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
+    producer::FutureProducer,
+};
+
+pub type Producer = FutureProducer<Context>;
+pub type Consumer = StreamConsumer<Context>;
+pub type Admin = AdminClient<Context>;
+
+/// What a consumer has queued, one more fetch, and its threads.
+pub const CONSUMER_BYTES: usize = 3 << 20;
+
+type Properties<'a> = &'a [(&'a str, &'a str)];
+
+/// A client that is closed on a thread of its own, since that blocks until its poll or fetch returns.
+pub struct Closing<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Closing<T> {
+    pub fn new(client: T) -> Self {
+        Self(Some(client))
+    }
+}
+
+impl<T: Send> std::ops::Deref for Closing<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only when dropped")
+    }
+}
+
+impl<T: Send> Drop for Closing<T> {
+    fn drop(&mut self) {
+        let client = self.0.take();
+        std::thread::spawn(move || drop(client));
+    }
+}
+
+/// Remembers the last complaint, which says more than the time-out that follows from it.
+#[derive(Clone, Default)]
+pub struct Context(Arc<Mutex<Option<(Code, String)>>>);
+
+impl ClientContext for Context {
+    fn error(&self, error: KafkaError, reason: &str) {
+        if let Some(code) = error.rdkafka_error_code().filter(|code| *code != Code::AllBrokersDown) {
+            *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some((code, reason.to_owned()));
+        }
+    }
+}
+
+impl ConsumerContext for Context {}
+
+/// Where a user gives the settings, for remedies.
+#[derive(Clone, Copy)]
+struct Places {
+    brokers: &'static str,
+    options: &'static str,
+    topics: &'static str,
+    replication: &'static str,
+}
+
+#[derive(Clone)]
+pub struct Clients {
+    brokers: String,
+    options: Vec<(String, String)>,
+    places: Places,
+    context: Context,
+}
+
+impl Clients {
+    pub fn of_queue(brokers: &str, options: Vec<(String, String)>) -> Self {
+        let places = Places {
+            brokers: "--queue",
+            options: "--kafka-option",
+            topics: "the topics under --topic-prefix",
+            replication: "--replication-factor",
+        };
+        Self { brokers: brokers.into(), options, places, context: Context::default() }
+    }
+
+    /// Of a source or a destination.
+    pub fn of_definition(url: &Url, options: &KafkaOptions, secrets: &dyn Secrets) -> Result<Self> {
+        let topics = "its topics, and on the topics and transactional ids that start with _millrace";
+        let places = Places {
+            brokers: "its url",
+            options: "its options",
+            topics,
+            replication: "the broker's default.replication.factor",
+        };
+        Ok(Self {
+            brokers: url.brokers().unwrap_or_default().into(),
+            options: options.resolve(secrets)?,
+            places,
+            context: Context::default(),
+        })
+    }
+
+    pub fn option(&self, key: &str) -> Option<&str> {
+        self.options.iter().rfind(|(own, _)| own == key).map(|(_, value)| value.as_str())
+    }
+
+    pub fn context(&self) -> Context {
+        self.context.clone()
+    }
+
+    /// Runs a call that blocks.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        doing: &str,
+        work: impl FnOnce() -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T> {
+        tokio::task::spawn_blocking(work).await.map_err(Fault::passing)?.map_err(|error| self.fault(doing, error))
+    }
+
+    pub fn producer(&self) -> Result<Producer> {
+        self.create(
+            &[("linger.ms", "0"), ("message.timeout.ms", "30000"), ("topic.metadata.propagation.max.ms", "5000")],
+            &[("enable.idempotence", "true")],
+        )
+    }
+
+    /// With `tells_end`, it says whenever it has come to the end of a partition.
+    pub fn consumer(&self, tells_end: bool) -> Result<Consumer> {
+        self.create(
+            &[
+                // Needed to assign a partition. No group is joined and no offset committed.
+                ("group.id", "millrace"),
+                ("fetch.queue.backoff.ms", "5"),
+                ("fetch.error.backoff.ms", "50"),
+                ("max.partition.fetch.bytes", "1000000"),
+                ("queued.max.messages.kbytes", "1024"),
+            ],
+            &[
+                ("enable.auto.commit", "false"),
+                ("enable.auto.offset.store", "false"),
+                ("auto.offset.reset", "earliest"),
+                ("isolation.level", "read_committed"),
+                ("enable.partition.eof", if tells_end { "true" } else { "false" }),
+            ],
+        )
+    }
+
+    /// Not to be kept, because its threads would wake many times a second for nothing.
+    pub fn admin(&self) -> Result<Closing<Admin>> {
+        self.create(&[], &[]).map(Closing::new)
+    }
+
+    fn create<T: FromClientConfigAndContext<Context>>(
+        &self,
+        defaults: Properties<'_>,
+        fixed: Properties<'_>,
+    ) -> Result<T> {
+        self.create_with(self.context(), defaults, fixed)
+    }
+
+    /// The user's options override `defaults`, but not `fixed`.
+    pub fn create_with<C: ClientContext, T: FromClientConfigAndContext<C>>(
+        &self,
+        context: C,
+        defaults: Properties<'_>,
+        fixed: Properties<'_>,
+    ) -> Result<T> {
+        let mut config = ClientConfig::new();
+        config.set("bootstrap.servers", &self.brokers).set("client.id", "millrace");
+        config.set("reconnect.backoff.max.ms", "1000").set("socket.keepalive.enable", "true");
+        let options = self.options.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        for (key, value) in defaults.iter().copied().chain(options).chain(fixed.iter().copied()) {
+            config.set(key, value);
+        }
+        config.set("allow.auto.create.topics", "false");
+        config.create_with_context(context).map_err(|error| {
+            let why = match error {
+                // Its own text would show the value, which may be a password.
+                KafkaError::ClientConfig(_, why, _, _) => why,
+                other => other.to_string(),
+            };
+            Fault::setup(
+                format!("a Kafka option is not valid: {why}"),
+                format!("Correct {}; these are librdkafka's properties.", self.places.options),
+            )
+        })
+    }
+
+    pub fn fault(&self, doing: &str, error: KafkaError) -> Fault {
+        let complaint = self.context.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let (heard, detail) = complaint.map_or((None, String::new()), |(code, why)| (Some(code), format!(" ({why})")));
+        let cause = format!("Kafka at {} could not {doing}: {error}{detail}", self.brokers);
+        let Places { brokers, options, topics, replication } = self.places;
+        let code =
+            if let KafkaError::Transaction(error) = &error { Some(error.code()) } else { error.rdkafka_error_code() };
+        match (code, heard) {
+            (_, Some(Code::Authentication)) | (Some(Code::Authentication | Code::SaslAuthenticationFailed), _) => {
+                Fault::setup(cause, format!("Correct the sasl.* properties given with {options}."))
+            }
+            (
+                Some(
+                    Code::TopicAuthorizationFailed
+                    | Code::ClusterAuthorizationFailed
+                    | Code::GroupAuthorizationFailed
+                    | Code::TransactionalIdAuthorizationFailed,
+                ),
+                _,
+            ) => Fault::setup(cause, format!("Grant this Kafka user all operations on {topics}.")),
+            (Some(Code::InvalidReplicationFactor | Code::PolicyViolation), _) => {
+                Fault::setup(cause, format!("Set {replication} to a number that the cluster accepts."))
+            }
+            (Some(Code::MessageSizeTooLarge), _) => Fault::setup(
+                cause,
+                "Raise that topic's max.message.bytes: to 1,000,000 for a queue, and for a destination above its max_message_bytes.",
+            ),
+            _ => Fault {
+                remedy: format!("Check that the brokers are running and that {brokers} names them."),
+                ..Fault::passing(cause)
+            },
+        }
+    }
+}

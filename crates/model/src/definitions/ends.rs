@@ -1,0 +1,71 @@
+//! Which keys go with which kind of source and destination.
+
+use serde::Serialize;
+
+use super::{Destination, Format, Source};
+
+/// The key at fault, and why.
+type Checked = Result<(), (&'static str, String)>;
+
+const POSTGRES: &str = "postgres://USER:PASSWORD@HOST:PORT/DATABASE";
+const LARGEST_MESSAGE: u64 = 100_000_000;
+
+fn needs(holds: bool, key: &'static str, why: &str) -> Checked {
+    if holds { Ok(()) } else { Err((key, why.into())) }
+}
+
+/// Refuses these keys unless they `fit`.
+fn only_for(definition: &impl Serialize, fit: bool, keys: &[&'static str], what: &str) -> Checked {
+    let given = serde_json::json!(definition);
+    keys.iter().try_for_each(|key| {
+        needs(fit || given.get(key).is_none(), key, &format!("{key} is only for {what}; leave it out"))
+    })
+}
+
+impl Source {
+    pub(super) fn check(&self) -> Checked {
+        let is_kafka = self.url.is_kafka();
+        let forms = format!("write its URL as {POSTGRES}, or as kafka://HOST:PORT");
+        needs(self.url.is_postgres() || self.url.brokers().is_some(), "url", &forms)?;
+        needs(!is_kafka || self.topic.is_some(), "url", "name the topic to read, as topic = \"shop\"")?;
+        only_for(self, is_kafka, &["topic", "options", "subscription", "skip_offsets"], "a kafka:// source")
+    }
+}
+
+impl Destination {
+    pub(super) fn check(&self) -> Checked {
+        const OF_DEBEZIUM: [&str; 7] = [
+            "schemas",
+            "partitions",
+            "decimals",
+            "transaction_metadata",
+            "tombstones",
+            "flatten",
+            "defaults_for_nulls",
+        ];
+        let (url, is_debezium) = (&self.url, self.format == Format::Debezium);
+        let forms = match url.is_file() {
+            true => {
+                "write its URL as file:NAME, with a name of letters, digits, _, - and . for a folder inside --files-dir"
+                    .to_owned()
+            }
+            false => format!("write its URL as {POSTGRES}, kafka://HOST:PORT, file:NAME, or null: to deliver nowhere"),
+        };
+        needs(url.is_postgres() || url.is_null() || url.brokers().is_some() || url.folder().is_some(), "url", &forms)?;
+        needs(!url.is_kafka() || self.topic.is_some(), "url", "name its topic, as topic = \"shop\"")?;
+        needs(url.is_kafka() || !is_debezium, "format", "the format debezium needs a kafka:// URL")?;
+        let fits = self.max_message_bytes.is_none_or(|size| (1000..=LARGEST_MESSAGE).contains(&size.0));
+        needs(fits, "max_message_bytes", &format!("max_message_bytes is from 1000 to {LARGEST_MESSAGE}"))?;
+        needs(
+            self.heartbeat.is_none_or(|every| every.0.as_millis() >= 100),
+            "heartbeat",
+            "a heartbeat is at least 100ms apart",
+        )?;
+        only_for(self, url.is_kafka(), &["topic", "options"], "a kafka:// destination")?;
+        only_for(self, url.is_file(), &["max_file_bytes"], "a file: destination")?;
+        only_for(self, self.is_for_consumers(), &["format", "max_message_bytes", "heartbeat"], "topics and files")?;
+        // The other formats have one partition and no schemas, so saying these does no harm.
+        only_for(self, url.is_kafka(), &OF_DEBEZIUM[..2], "the format debezium")?;
+        only_for(self, is_debezium, &OF_DEBEZIUM[2..], "the format debezium")
+    }
+}

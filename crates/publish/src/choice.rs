@@ -1,0 +1,123 @@
+//! The rows that a request asks for, judged by the columns that consumers get. No I/O.
+
+use std::collections::BTreeSet;
+
+use millrace_format::{
+    Form, Sort, Type,
+    transaction::{from_json, to_json},
+};
+use millrace_model::{
+    Value,
+    request::{Keys, Request},
+    schema::Meaning,
+};
+use millrace_rules::Expression;
+use serde_json::Value as Json;
+
+pub struct Choice {
+    filter: Option<Expression>,
+    /// The key's columns among the rows'.
+    key: Vec<(usize, Type)>,
+    /// The keys that are wanted, each value as a message has it.
+    wanted: Option<BTreeSet<Vec<Vec<u8>>>>,
+    /// Those keys for the source, if it can look them up.
+    pub keys: Option<Keys>,
+}
+
+fn shown(kind: &Type, text: &[u8]) -> Vec<u8> {
+    let mut json = Vec::new();
+    to_json(kind, text, &mut json);
+    json
+}
+
+/// Its values in their text form.
+fn read_key(form: &Form, kinds: &[(usize, Type)], key: &Json) -> Result<Vec<String>, String> {
+    let wrong = || format!("a key of {} is an object with just the columns {:?}", form.table.name, form.key);
+    let values: Vec<&Json> = match key.as_object() {
+        Some(named) => form
+            .key
+            .iter()
+            .map(|name| named.get(name).filter(|_| named.len() == form.key.len()))
+            .collect::<Option<_>>()
+            .ok_or_else(wrong)?,
+        None if form.key.len() == 1 => vec![key],
+        None => return Err(wrong()),
+    };
+    let read = |((value, (_, kind)), name): ((&Json, &(usize, Type)), &String)| {
+        let unfit = |expected: &str| format!("the key's column {name} takes {expected}");
+        let raw = serde_json::value::to_raw_value(value).map_err(|_| wrong())?;
+        match from_json(kind, &raw).map_err(unfit)?.ok_or_else(|| unfit("no null"))? {
+            text if kind.sql() == "uuid" => {
+                uuid::Uuid::try_parse(&text).map(|uuid| uuid.to_string()).map_err(|_| unfit("a UUID"))
+            }
+            text => Ok(text),
+        }
+    };
+    values.into_iter().zip(kinds).zip(&form.key).map(read).collect()
+}
+
+impl Choice {
+    /// `columns` are those of the rows that it will judge.
+    pub fn new(form: &Form, columns: &[String], request: &Request) -> Result<Self, String> {
+        let find = |name: &str| {
+            let found =
+                columns.iter().position(|own| own == name).zip(form.columns.iter().find(|own| own.name == name));
+            found.ok_or_else(|| format!("{} is sent with no column {name:?}", form.table.name))
+        };
+        let mut resolve = |name: &str| {
+            let (index, column) = find(name)?;
+            let (base_type, class) = if column.kind.labels.is_some() && !column.kind.base.is_array {
+                (column.kind.base.id, 'e')
+            } else {
+                (column.kind.id(), 'b')
+            };
+            Ok((index, Meaning { base_type, class, order: column.order, ..Meaning::default() }))
+        };
+        let filter = request.filter.as_ref().map(|text| Expression::compile(text, true, &mut resolve)).transpose();
+        let mut choice =
+            Self { filter: filter.map_err(|why| format!("where: {why}"))?, key: Vec::new(), wanted: None, keys: None };
+        let Some(keys) = &request.keys else { return Ok(choice) };
+        if form.key.is_empty() {
+            return Err(format!("{} has no key; ask with a condition instead", form.table.name));
+        }
+        choice.key = form
+            .key
+            .iter()
+            .map(|name| find(name).map(|(index, column)| (index, column.kind.clone())))
+            .collect::<Result<_, _>>()?;
+        let rows = keys.iter().map(|key| read_key(form, &choice.key, key)).collect::<Result<Vec<_>, _>>()?;
+        let as_shown = |row: &Vec<String>| {
+            row.iter().zip(&choice.key).map(|(text, (_, kind))| shown(kind, text.as_bytes())).collect()
+        };
+        choice.wanted = Some(rows.iter().map(as_shown).collect());
+        let is_sources = form.table.binding.as_ref().is_none_or(|binding| {
+            let rule = &binding.rule;
+            let is_own = |name: &String| {
+                !rule.rename.values().chain(&rule.mask).chain(rule.computed.keys()).any(|other| other == name)
+            };
+            binding.origin.is_none()
+                && binding.columns.iter().all(|column| column.known_as.is_none())
+                && form.key.iter().all(is_own)
+        });
+        // The source cannot refuse a value of these.
+        let is_plain = |(_, kind): &(usize, Type)| {
+            !kind.base.is_array
+                && (kind.sort() == Sort::Integer || ["text", "varchar", "uuid"].contains(&&*kind.base.name))
+        };
+        let types = choice
+            .key
+            .iter()
+            .map(|(_, kind)| if kind.sort() == Sort::Integer { "int8".into() } else { kind.base.name.clone() });
+        choice.keys = (is_sources && choice.key.iter().all(is_plain))
+            .then(|| Keys { columns: form.key.iter().cloned().zip(types).collect(), rows });
+        Ok(choice)
+    }
+
+    pub fn takes(&self, row: &[Value<'_>]) -> Result<bool, &'static str> {
+        let key = || {
+            self.key.iter().map(|(index, kind)| shown(kind, row[*index].text().unwrap_or_default())).collect::<Vec<_>>()
+        };
+        Ok(self.wanted.as_ref().is_none_or(|wanted| wanted.contains(&key()))
+            && self.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row))?)
+    }
+}

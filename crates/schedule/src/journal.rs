@@ -1,0 +1,51 @@
+//! The further contract of a destination whose consumers see the stream itself: each transaction under its
+//! number, and each load at its place among them.
+
+use async_trait::async_trait;
+use millrace_model::{
+    Header, Result,
+    request::{Keys, Notice, Request},
+};
+
+use crate::{Copying, TableEntry};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Showing {
+    First,
+    /// It has been published before.
+    Resend,
+    /// It keeps its number, and has no changes.
+    Skipped,
+}
+
+/// Some of a table's rows, in COPY's text format.
+pub struct LoadedRows<'a> {
+    pub entry: &'a TableEntry,
+    pub copying: &'a Copying,
+    pub data: &'a [u8],
+    /// Whether the table's rows begin and end with these, and the load with this table.
+    pub first: bool,
+    pub last: bool,
+    pub first_table: bool,
+    pub last_table: bool,
+    pub after_sequence: u64,
+    /// The request that they answer, if any.
+    pub request: Option<&'a Request>,
+}
+
+/// All of these join the sink's open transaction.
+#[async_trait]
+pub trait Journal: Send {
+    /// What the sink is given to write or alter until `end` is this transaction's.
+    fn begin(&mut self, header: Header, showing: Showing);
+
+    fn end(&mut self) -> Result<()>;
+
+    /// Returns why the request's condition could not judge a row, if so.
+    async fn load(&mut self, rows: LoadedRows<'_>) -> Result<Option<String>>;
+
+    fn tell(&mut self, notice: &Notice);
+
+    /// Checks a request for some of a table's rows. Returns the keys that the source can look them up by, if any.
+    fn choose(&self, table: u32, request: &Request) -> Result<Option<Keys>, String>;
+}
