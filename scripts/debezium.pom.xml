@@ -1,4 +1,4 @@
-<!-- Only for fetching the benchmark's peer; see provide. -->
+<!-- Only for fetching Debezium, which tests and benchmarks run beside Millrace; see provide. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>millrace</groupId>

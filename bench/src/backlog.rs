@@ -1,11 +1,13 @@
 //! Draining a backlog. All contenders drain the very same one, each alone, in an order that rotates.
 
+use millrace_rig::Database;
+
 use crate::{
-    contenders::{Contender, End, Millrace, Peer},
+    contenders::{Contender, Debezium, End, Millrace, Peer, Publishing},
     median, quantile,
     stage::{Stage, setting},
     usage::{cpu_seconds, forget_peak, peak_megabytes},
-    workload::Workload,
+    workload::{PGBENCH, Workload},
 };
 
 pub struct Lap {
@@ -38,18 +40,41 @@ pub fn lap(stage: &Stage, contender: &mut dyn Contender, round: u32) -> Lap {
     Lap { seconds, cpu, megabytes }
 }
 
+type Entrant<'a> = (&'static str, Box<dyn Contender + 'a>);
+
 pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
+    race_between(stage, workload, |source| {
+        for absent in Peer::chosen(stage).filter(|peer| !peers.contains(peer)) {
+            println!("  not in this race: {}", absent.title());
+        }
+        let peers = Peer::chosen(stage).filter(|peer| peers.contains(peer));
+        let mut field: Vec<Entrant<'_>> = peers.map(|peer| (peer.title(), peer.enter(stage, source))).collect();
+        field.insert(0, ("Millrace", Box::new(Millrace::enter(stage, source, None))));
+        field
+    });
+}
+
+/// Both as far as Kafka, in Debezium's format.
+pub fn publish(stage: &Stage) {
+    for (schemas, name) in [(false, "Millrace, without schemas"), (true, "Millrace, with schemas")] {
+        race_between(stage, &PGBENCH, |source| {
+            let mut field: Vec<Entrant<'_>> = Vec::new();
+            if Peer::chosen(stage).any(|peer| peer == Peer::Debezium) {
+                field.push(("Debezium", Box::new(Debezium::enter(stage, source, schemas))));
+            }
+            field.insert(0, (name, Box::new(Publishing::enter(stage, source, schemas))));
+            field
+        });
+    }
+}
+
+/// The first entrant is the one that the others are compared with.
+fn race_between<'a>(stage: &Stage, workload: &Workload, enter: impl FnOnce(&Database) -> Vec<Entrant<'a>>) {
     let transactions = workload.scaled(setting("SIZE").unwrap_or(1.0));
     let changes = transactions * workload.changes_each;
     println!("\n{}: {transactions} transactions, {changes} row changes", workload.title);
     let source = workload.source(stage);
-    for absent in Peer::chosen(stage).filter(|peer| !peers.contains(peer)) {
-        println!("  not in this race: {}", absent.title());
-    }
-    let peers = Peer::chosen(stage).filter(|peer| peers.contains(peer));
-    let mut field: Vec<(&str, Box<dyn Contender>, Vec<Lap>)> =
-        peers.map(|peer| (peer.title(), peer.enter(stage, &source), Vec::new())).collect();
-    field.insert(0, ("Millrace", Box::new(Millrace::enter(stage, &source, None)), Vec::new()));
+    let mut field: Vec<_> = enter(&source).into_iter().map(|(name, contender)| (name, contender, Vec::new())).collect();
     field.iter_mut().for_each(|(_, contender, _)| contender.hold());
 
     for round in 1..=setting("ROUNDS").unwrap_or(workload.rounds) {
@@ -60,7 +85,9 @@ pub fn race(stage: &Stage, workload: &Workload, peers: &[Peer]) {
             let lap = lap(stage, &mut **contender, round);
             match contender.end() {
                 End::Target(target) => assert!(target.contents() == contents, "{name} differs from the source"),
-                End::Records(records) => assert_eq!(records, u64::from(round) * (changes + 1), "the records of {name}"),
+                End::Topics(topics) => {
+                    assert_eq!(topics.records(), u64::from(round) * (changes + 1), "the records of {name}")
+                }
             }
             println!("  round {round}, {name}: {:.2} s (CPU seconds: {})", lap.seconds, list(lap.cpu.clone(), 2));
             laps.push(lap);

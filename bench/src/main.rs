@@ -17,12 +17,13 @@ use workload::{INSERTS, LARGE, PGBENCH, SYSBENCH, WIDE};
 
 type Benchmark = fn(&Stage);
 
-const BENCHMARKS: [(&str, Benchmark); 12] = [
+const BENCHMARKS: [(&str, Benchmark); 13] = [
     ("pgbench", |stage| backlog::race(stage, &PGBENCH, &Peer::ALL)),
     ("inserts", |stage| backlog::race(stage, &INSERTS, &Peer::ALL)),
     ("sysbench", |stage| backlog::race(stage, &SYSBENCH, &Peer::ALL)),
     ("wide", |stage| backlog::race(stage, &WIDE, &Peer::ALL)),
     ("rules", rules::run),
+    ("publish", backlog::publish),
     ("latency", latency::run),
     ("large", |stage| backlog::race(stage, &LARGE, &[Peer::Builtin])),
     ("growth", resources::growth),

@@ -12,12 +12,14 @@ fn behind(settings: &[&str]) -> (Postgres, Pair) {
     let mut pair = Pair::on(&server, TABLES).start(&[]);
     pair.millrace.wait();
     pair.millrace.stop("mirror");
+    pair.source
+        .sql("CREATE TABLE millrace.ballast (b text); ALTER TABLE millrace.ballast ALTER b SET STORAGE EXTERNAL");
     let mut long = pair.source.session();
     long.sql("BEGIN; INSERT INTO entry VALUES (0, 'begun first')");
     pair.source.sql(
         "DO $$ BEGIN FOR round IN 1..1000 LOOP
              INSERT INTO entry SELECT round, repeat('x', 200) FROM generate_series(1, 50);
-             PERFORM pg_logical_emit_message(false, 'ballast', repeat('x', 85000)); COMMIT;
+             INSERT INTO millrace.ballast VALUES (repeat('x', 85000)); COMMIT;
          END LOOP; END $$",
     );
     long.sql("INSERT INTO entry VALUES (0, 'ended last'); COMMIT");
@@ -25,7 +27,7 @@ fn behind(settings: &[&str]) -> (Postgres, Pair) {
 }
 
 fn steps(server: &Postgres) -> usize {
-    std::fs::read_to_string(server.0.folder.join("log")).unwrap().matches("statement: COPY (SELECT data").count()
+    std::fs::read_to_string(server.0.folder.join("log")).unwrap().matches("statement: COPY (SELECT lsn").count()
 }
 
 /// Releases from before May 2025 are only ever streamed from.

@@ -1,8 +1,13 @@
 //! The demo, and the compose file with its containers replaced by processes on loopback.
 
-use std::{collections::BTreeMap, process::Command};
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader},
+    path::Path,
+    process::{Command, Stdio},
+};
 
-use millrace_rig::{Database, Kafka, Postgres, SERVICES, output, provide, repository, until};
+use millrace_rig::{Database, Kafka, Postgres, Process, SERVICES, output, provide, repository, until};
 use serde_json::Value;
 
 use crate::{assert_says, deployment};
@@ -53,6 +58,7 @@ fn start_kafka(service: &Value) -> Kafka {
     let property = |(name, value): (&str, &str)| {
         let value =
             value.replace("kafka:", ":").replace(":9092", "127.0.0.1:@PORT@").replace(":9093", "127.0.0.1:@PORT2@");
+        let value = value.replace("127.0.0.1:9094", ":9094").replace(":9094", "127.0.0.1:@PORT3@");
         Some(format!("{}={value}", name.strip_prefix("KAFKA_")?.to_lowercase().replace('_', ".")))
     };
     let properties: Vec<String> = environment(service).filter_map(property).collect();
@@ -72,6 +78,7 @@ fn the_compose_file_is_valid_and_its_commands_replicate() {
             tag.contains('.') && service["healthcheck"].is_object(),
             "{name} needs a pinned image and a health check"
         );
+        assert!(service["ports"].as_array().into_iter().flatten().all(|port| port["host_ip"] == "127.0.0.1"));
     }
 
     let kafka = start_kafka(&services["kafka"]);
@@ -113,4 +120,12 @@ fn the_compose_file_is_valid_and_its_commands_replicate() {
     control.wait();
     target.assert_equals(&source);
     assert_eq!(target.sql("SELECT count(*) FROM orders WHERE total = 42"), "1");
+
+    let example = Path::new(env!("CARGO_BIN_EXE_millrace")).with_file_name("examples/consumer");
+    let from_host = format!("127.0.0.1:{}", kafka.0.port + 2);
+    let mut consumer =
+        Process(Command::new(example).args([&from_host, "shop"]).stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(consumer.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let orders = format!("public.orders {}", source.sql("SELECT count(*) FROM orders"));
+    assert_says(&lines.find(|line| line.contains("transaction")).unwrap(), &[&orders]);
 }

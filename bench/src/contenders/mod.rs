@@ -4,12 +4,15 @@ mod builtin;
 mod debezium;
 mod limit;
 mod millrace;
+mod topics;
 
 use std::time::Duration;
 
 use millrace_rig::{Database, output};
 
+pub use debezium::Debezium;
 pub use millrace::Millrace;
+pub use topics::{Publishing, Topics};
 
 use crate::{stage::Stage, usage::Named};
 
@@ -18,8 +21,7 @@ const FAR: Duration = Duration::from_millis(20);
 /// Where a contender's changes end up.
 pub enum End<'a> {
     Target(&'a Database),
-    /// In Kafka, this many so far.
-    Records(u64),
+    Topics(&'a Topics<'a>),
 }
 
 /// It follows the source from when it is made, and leaves nothing there when it is dropped.
@@ -77,7 +79,7 @@ impl Peer {
     pub fn enter<'a>(self, stage: &'a Stage, source: &Database) -> Box<dyn Contender + 'a> {
         match self {
             Peer::Builtin => Box::new(builtin::Builtin::enter(stage, source)),
-            Peer::Debezium => Box::new(debezium::Debezium::enter(stage, source)),
+            Peer::Debezium => Box::new(Debezium::enter(stage, source, false)),
             Peer::Limit => Box::new(limit::Limit::enter(stage, source)),
             Peer::Far => Box::new(Millrace::enter(stage, source, Some(FAR))),
         }

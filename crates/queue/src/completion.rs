@@ -12,7 +12,6 @@ pub async fn complete(queues: &dyn Queues, queue: &str, window: Duration, needed
     let period = (window / 4).clamp(Duration::from_secs(1), Duration::from_secs(30));
     let mut oldest = 0;
     loop {
-        tokio::time::sleep(period).await;
         let before = *needed.borrow();
         if before != oldest {
             match queues.trim(queue, before, window).await {
@@ -20,5 +19,7 @@ pub async fn complete(queues: &dyn Queues, queue: &str, window: Duration, needed
                 Err(fault) => tracing::warn!("finished entries stay in the queue {queue} for now: {fault}"),
             }
         }
+        // Not first, since each order to a stream starts this again.
+        tokio::time::sleep(period).await;
     }
 }

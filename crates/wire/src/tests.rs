@@ -185,8 +185,8 @@ fn a_newer_format_is_refused() {
     let mut framer = Framer::new(1, at(0));
     framer.advance(at(1));
     let mut message = messages(&mut framer).remove(0);
-    message[2] = 2;
-    assert_eq!(Reader::new(Cursor::default()).push(0, &message), Err(Unreadable::NewerFormat(2)));
+    message[2] = 3;
+    assert_eq!(Reader::new(Cursor::default()).push(0, &message), Err(Unreadable::NewerFormat(3)));
 }
 
 #[test]

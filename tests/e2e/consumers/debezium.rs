@@ -45,7 +45,7 @@ fn levelled(record: &Record, prefix: &str) -> Value {
         .collect();
     // The bytes of a row's key decide its partition.
     let key = record.key.as_ref().map(|key| if headers.is_empty() { parsed(key) } else { json!(text(key)) });
-    let mut all = json!({ "partition": record.partition, "key": key, "value": record.value.as_ref().map(|value| [parsed(value)]), "headers": headers });
+    let mut all = json!({ "partition": key.as_ref().map(|_| record.partition), "key": key, "value": record.value.as_ref().map(|value| [parsed(value)]), "headers": headers });
     level(&mut all);
     all
 }
@@ -122,6 +122,15 @@ fn the_output_equals_debeziums_field_by_field() {
                 let mut records: Vec<Value> =
                     KAFKA.records(&topic).iter().map(|record| levelled(record, prefix)).collect();
                 records.truncate(if topic.contains("heartbeat") { 1 } else { usize::MAX });
+                // Before version 15, Debezium also announces transactions that change no published table.
+                if pair.source.server.major_version() < 15 && topic.ends_with(".transaction") {
+                    let is_empty = |pair: &&[Value]| pair[1]["value"][0]["payload"]["event_count"] == 0;
+                    records = records.chunks(2).filter(|pair| !is_empty(pair)).collect::<Vec<_>>().concat();
+                }
+                // Records without a key go to any partition.
+                if n == 1 && topic.ends_with("keyless") {
+                    records.sort_by_key(Value::to_string);
+                }
                 (topic.replace(prefix, ""), json!(records))
             };
             Value::Object(topics.map(of).collect())

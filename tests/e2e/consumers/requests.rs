@@ -40,7 +40,9 @@ fn each_request_is_answered_under_its_id_and_a_malformed_one_harms_nothing() {
     ] {
         (request["id"], request["request"]) = (json!("r"), json!("load"));
         let (reply, between) = ask(&pair, &request);
-        assert_eq!((&reply["ok"], &ids(&between)[..]), (&json!(true), loaded), "{request}");
+        let mut ids = ids(&between);
+        ids.sort();
+        assert_eq!((&reply["ok"], &ids[..]), (&json!(true), loaded), "{request}");
     }
     let (_, between) = ask(&pair, json!({ "id": "again", "request": "resend", "sequence": 2 }));
     let mut original = messages(&pair.source).into_iter().find(|message| message["sequence"] == 2).unwrap();

@@ -6,7 +6,7 @@ use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
     consumer::{BaseConsumer, Consumer},
     error::KafkaError,
-    message::Headers,
+    message::{BorrowedMessage, Headers},
     producer::{BaseProducer, BaseRecord, Producer},
 };
 
@@ -46,10 +46,30 @@ impl Kafka {
 
     /// All that is committed by now, partition by partition. It waits for the topic.
     pub fn records(&self, topic: &str) -> Vec<Record> {
+        let mut records = Vec::new();
+        self.read(topic, |message| {
+            let headers = message.headers().into_iter().flat_map(|headers| headers.iter());
+            records.push(Record {
+                partition: message.partition(),
+                key: message.key().map(Into::into),
+                value: message.payload().map(Into::into),
+                headers: headers.map(|it| (it.key.into(), it.value.unwrap_or_default().into())).collect(),
+            })
+        });
+        records.sort_by_key(|record| record.partition);
+        records
+    }
+
+    /// The same, without keeping them.
+    pub fn read(&self, topic: &str, mut take: impl FnMut(BorrowedMessage<'_>)) {
         let mut config = self.client();
         config.set("group.id", "test").set("enable.auto.commit", "false").set("isolation.level", "read_committed");
-        let consumer: BaseConsumer =
-            config.set("enable.partition.eof", "true").set("fetch.wait.max.ms", "10").create().unwrap();
+        let consumer: BaseConsumer = config
+            .set("enable.partition.eof", "true")
+            .set("fetch.wait.max.ms", "10")
+            .set("fetch.queue.backoff.ms", "10")
+            .create()
+            .unwrap();
         let mut unread = until_some(&format!("there is a topic {topic}"), || {
             let metadata = consumer.fetch_metadata(Some(topic), PATIENCE).unwrap();
             Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
@@ -58,20 +78,10 @@ impl Kafka {
         (0..unread as i32)
             .for_each(|number| partitions.add_partition_offset(topic, number, Offset::Beginning).unwrap());
         consumer.assign(&partitions).unwrap();
-        let (mut records, mut ended) = (Vec::new(), Vec::new());
+        let mut ended = Vec::new();
         while unread > 0 {
             match consumer.poll(PATIENCE).expect("the broker answers") {
-                Ok(message) => records.push(Record {
-                    partition: message.partition(),
-                    key: message.key().map(Into::into),
-                    value: message.payload().map(Into::into),
-                    headers: message
-                        .headers()
-                        .iter()
-                        .flat_map(|headers| headers.iter())
-                        .map(|it| (it.key.into(), it.value.unwrap_or_default().into()))
-                        .collect(),
-                }),
+                Ok(message) => take(message),
                 Err(KafkaError::PartitionEOF(number)) if ended.contains(&number) => {}
                 Err(KafkaError::PartitionEOF(number)) => {
                     ended.push(number);
@@ -80,8 +90,6 @@ impl Kafka {
                 Err(error) => panic!("{topic}: {error}"),
             }
         }
-        records.sort_by_key(|record| record.partition);
-        records
     }
 
     /// By asking for it, as the broker's defaults allow.

@@ -30,7 +30,8 @@ pub enum Coding {
     Decimal(Option<i32>, i32),
     VariableDecimal,
     DecimalAsDouble,
-    DecimalAsString,
+    /// With its scale.
+    DecimalAsString(usize),
     Date,
     Time {
         millis: bool,
@@ -61,7 +62,10 @@ impl Coding {
             ("int8" | "oid", _) => Self::Integer("int64"),
             ("float4" | "float8", _) => Self::Float { single: kind.base.name == "float4" },
             ("numeric" | "money", Decimals::Double) => Self::DecimalAsDouble,
-            ("numeric" | "money", Decimals::String) => Self::DecimalAsString,
+            ("money", Decimals::String) => Self::DecimalAsString(2),
+            ("numeric", Decimals::String) => {
+                Self::DecimalAsString(kind.precision_and_scale().map_or(0, |(_, scale)| scale.max(0) as usize))
+            }
             ("money", _) => Self::Decimal(None, 2),
             ("numeric", _) => kind
                 .precision_and_scale()
@@ -109,7 +113,7 @@ impl Coding {
             Self::Integer(kind) => plain(kind),
             Self::Float { single: true } => plain("float"),
             Self::Float { .. } | Self::DecimalAsDouble => plain("double"),
-            Self::Text(None) | Self::DecimalAsString => plain("string"),
+            Self::Text(None) | Self::DecimalAsString(_) => plain("string"),
             Self::Text(Some(name)) => named("string", &format!("data.{name}")),
             Self::Hstore => named("string", "data.Json"),
             Self::Enum(labels) => {
@@ -151,7 +155,17 @@ impl Coding {
         }
     }
 
-    /// The text of the value that stands in for one which is needed and not known.
+    /// For a value that is needed and not known.
+    pub fn write_stand_in(&self, out: &mut Vec<u8>) -> Option<()> {
+        match self {
+            Self::Text(_) => self.write(b"", out),
+            Self::ZonedTimestamp(_) => Self::ZonedTimestamp(0).write(self.zero().as_bytes(), out),
+            Self::DecimalAsString(scale) => self.write(format!("{:.scale$}", 0.0).as_bytes(), out),
+            _ => self.write(self.zero().as_bytes(), out),
+        }
+    }
+
+    /// The text of the value that stands in for a default which is a call.
     pub fn zero(&self) -> &'static str {
         match self {
             Self::Text(Some("Json")) | Self::Array(_) => "{}",
@@ -195,7 +209,7 @@ impl Coding {
             Self::Text(_) | Self::Enum(_) => json::string(bytes, out),
             Self::Float { single } => float(text()?.parse().ok()?, *single, out),
             Self::DecimalAsDouble => float(plain_decimal(text()?).parse().ok()?, false, out),
-            Self::DecimalAsString => {
+            Self::DecimalAsString(_) => {
                 let special = [("NaN", "NAN"), ("Infinity", "POSITIVE_INFINITY"), ("-Infinity", "NEGATIVE_INFINITY")]
                     .into_iter()
                     .find(|(own, _)| own.as_bytes() == bytes);

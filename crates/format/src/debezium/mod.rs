@@ -38,6 +38,8 @@ pub struct Debezium {
     header: Header,
     load: Option<LoadHeading>,
     last_commit: Lsn,
+    /// The transaction topic has had its BEGIN.
+    is_announced: bool,
     /// The events so far, in all and by table.
     count: usize,
     counts: Vec<(String, u64)>,
@@ -72,6 +74,7 @@ impl Debezium {
             count,
             counts,
             source,
+            is_announced: false,
             now: 0,
             key,
             value,
@@ -111,25 +114,24 @@ impl Debezium {
         self.send(&self.transactions, [format!("{{{id}}}").as_bytes(), value.as_bytes()], out);
     }
 
+    /// As JSON. Outside a load it is null, which the converter replaces with the schema's default.
     fn snapshot_mark(&self) -> &'static str {
-        let Some(LoadHeading { partial, rows, of_table, of_load, .. }) = &self.load else { return "false" };
+        let Some(LoadHeading { partial, rows, of_table, of_load, .. }) = &self.load else {
+            return if self.author.settings.defaults_for_nulls == Some(false) { "null" } else { r#""false""# };
+        };
         match (of_table.first && self.count == 1, of_table.last && self.count == *rows) {
-            _ if *partial => "incremental",
-            (_, true) if of_load.last => "last",
-            (true, _) if of_load.first => "first",
-            (_, true) => "last_in_data_collection",
-            (true, _) => "first_in_data_collection",
-            _ => "true",
+            _ if *partial => r#""incremental""#,
+            (_, true) if of_load.last => r#""last""#,
+            (true, _) if of_load.first => r#""first""#,
+            (_, true) => r#""last_in_data_collection""#,
+            (true, _) => r#""first_in_data_collection""#,
+            _ => r#""true""#,
         }
     }
 
     /// Counts an event, and writes its source block and its transaction block.
-    fn write_blocks(&mut self, table: &Table, place: &str, collection: &str, lsn: Lsn, out: &mut Records) {
-        let lsn = if lsn.0 == 0 { self.header.position.lsn } else { lsn };
+    fn write_blocks(&mut self, table: &Table, place: &str, collection: &str, lsn: Lsn) {
         self.count += 1;
-        if self.count == 1 && self.has_metadata() {
-            self.send_boundary("BEGIN", lsn, r#""event_count":null,"data_collections":null"#, out);
-        }
         let (mark, has_metadata, Header { committed_at: at, xid, .. }) =
             (self.snapshot_mark(), self.has_metadata(), self.header);
         let [start, middle, times] = self.source.get_or_insert_with(|| {
@@ -140,11 +142,11 @@ impl Debezium {
             };
             [
                 format!(
-                    r#""source":{{"version":"{VERSION}","connector":"postgresql","name":"{}","ts_ms":{},"snapshot":""#,
+                    r#""source":{{"version":"{VERSION}","connector":"postgresql","name":"{}","ts_ms":{},"snapshot":"#,
                     self.prefix,
                     at / 1000
                 ),
-                format!(r#"","db":{},"sequence":"[{last},\""#, json::quoted(&table.form.database)),
+                format!(r#","db":{},"sequence":"[{last},\""#, json::quoted(&table.form.database)),
                 format!(r#"\"]","ts_us":{at},"ts_ns":{},"#, at.saturating_mul(1000)),
             ]
             .map(String::into_bytes)
@@ -182,7 +184,7 @@ impl Debezium {
         let (mut key, mut value) = (std::mem::take(&mut self.key), std::mem::take(&mut self.value));
         let end = self.wrap(&table.key_schema, &mut key);
         key.extend([event.key, end].into_iter().flatten());
-        self.wrap(&table.value_schema, &mut value);
+        self.wrap(if event.after.is_some() { &table.value_schema } else { &table.removal_schema }, &mut value);
         let row = |row: Option<&[Value<'_>]>, value: &mut Vec<u8>| match row {
             Some(row) => table.write_row(row, value),
             None => value.extend(b"null"),
@@ -196,7 +198,7 @@ impl Debezium {
             value.push(b',');
         }
         self.value = value;
-        self.write_blocks(&table.table, &table.place, &table.collection, lsn, out);
+        self.write_blocks(&table.table, &table.place, &table.collection, lsn);
         let value = &mut self.value;
         if is_flat {
             value.truncate(start);
@@ -239,7 +241,7 @@ impl Debezium {
     fn send_message(&mut self, table: &Table, (prefix, content): (&[u8], &[u8]), lsn: Lsn, out: &mut Records) -> usize {
         let prefix = format!("{{\"prefix\":{}", json::quoted(&String::from_utf8_lossy(prefix)));
         self.value = format!(r#"{{"op":"m","ts_ms":{},"#, self.now / 1_000_000).into_bytes();
-        self.write_blocks(table, r#""schema":"","table":"""#, MESSAGES, lsn, out);
+        self.write_blocks(table, r#""schema":"","table":"""#, MESSAGES, lsn);
         self.value.extend(format!(",\"message\":{prefix},\"content\":").bytes());
         json::base64(content, &mut self.value);
         self.value.extend(b"}}");
@@ -247,7 +249,7 @@ impl Debezium {
     }
 
     /// Returns the size of the largest record.
-    fn send_change(&mut self, table: &Arc<Table>, change: &Change<'_>, out: &mut Records) -> usize {
+    fn send_change(&mut self, table: &Arc<Table>, change: &Change<'_>, lsn: Lsn, out: &mut Records) -> usize {
         let known = self.tables.get(&change.shape.table).filter(|known| Arc::ptr_eq(&known.table, table)).cloned();
         let table = known.unwrap_or_else(|| {
             let prepared = Arc::new(Prepared::new(table, &self.prefix, &self.author.settings));
@@ -267,7 +269,7 @@ impl Debezium {
             header: None,
         };
         let deleted = Event { op: b'd', key: &old_key, before, after: None, header: None };
-        let mut send = |event| self.send_event(&table, event, change.lsn, out);
+        let mut send = |event| self.send_event(&table, event, lsn, out);
         match change.op {
             Op::Insert => send(created),
             Op::Delete => send(deleted),
@@ -284,7 +286,7 @@ impl Debezium {
 
 impl Encoder for Debezium {
     fn begin(&mut self, heading: Heading) {
-        (self.count, self.source, self.now) = (0, None, now());
+        (self.count, self.source, self.now, self.is_announced) = (0, None, now(), false);
         self.counts.clear();
         (self.header, self.load) = match heading {
             Heading::Transaction { header, .. } => (header, None),
@@ -296,10 +298,14 @@ impl Encoder for Debezium {
     }
 
     fn change(&mut self, table: &Arc<Table>, change: &Change<'_>, out: &mut Records) -> Result<()> {
+        let lsn = if change.lsn.0 == 0 { self.header.position.lsn } else { change.lsn };
+        if self.has_metadata() && !std::mem::replace(&mut self.is_announced, true) {
+            self.send_boundary("BEGIN", lsn, r#""event_count":null,"data_collections":null"#, out);
+        }
         let size = match change.message() {
-            Some(message) => self.send_message(table, message, change.lsn, out),
+            Some(message) => self.send_message(table, message, lsn, out),
             None if change.op == Op::Truncate && (self.load.is_some() || self.author.settings.flatten) => 0,
-            None => self.send_change(table, change, out),
+            None => self.send_change(table, change, lsn, out),
         };
         if size > self.author.message_bytes() {
             Err(self.author.too_large(&table.describe(change), size))
@@ -313,7 +319,7 @@ impl Encoder for Debezium {
     }
 
     fn end(&mut self, out: &mut Records) -> Result<()> {
-        if self.count > 0 && self.has_metadata() {
+        if self.is_announced {
             let each = |(name, count): &(String, u64)| {
                 format!(r#"{{"data_collection":{},"event_count":{count}}}"#, json::quoted(name))
             };

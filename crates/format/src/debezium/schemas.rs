@@ -28,8 +28,8 @@ fn member(fields: &str, optional: bool, name: &str, field: &str) -> String {
     named(fields, optional, name, &format!(r#","version":1,"field":"{field}""#))
 }
 
-pub fn structure(fields: &[&str], name: &str) -> String {
-    named(&fields.join(","), false, name, "")
+pub fn structure(fields: &[&str], optional: bool, name: &str) -> String {
+    named(&fields.join(","), optional, name, "")
 }
 
 fn source_and_transaction() -> String {

@@ -30,6 +30,8 @@ pub struct Prepared {
     pub place: String,
     pub key_schema: String,
     pub value_schema: String,
+    /// That of a value without a new row.
+    pub removal_schema: String,
     pub wants_truncates: bool,
     fields: Vec<Field>,
     /// Among the fields.
@@ -71,7 +73,10 @@ impl Field {
             .unwrap_or_default();
         let name = json::quoted(&column.name);
         let absent = match column.not_null {
-            true => default.or_else(|| encoded(coding.zero())),
+            true => default.or_else(|| {
+                let mut out = Vec::new();
+                coding.write_stand_in(&mut out).map(|()| out)
+            }),
             false => default.filter(|_| settings.defaults_for_nulls != Some(false)),
         };
         let schema = format!("{{{}{shown_default},\"field\":{name}}}", coding.schema(!column.not_null));
@@ -119,6 +124,10 @@ impl Prepared {
         });
         let key = key.filter(|key| !key.is_empty());
         let row: Vec<&str> = fields.iter().map(|field| field.schema.as_str()).collect();
+        let value_schema = |optional| match settings.flatten {
+            true => schemas::structure(&row, optional, &format!("{own}.Value")),
+            false => schemas::envelope(&row, &own),
+        };
         Self {
             table: table.clone(),
             topic: rule.and_then(|rule| rule.topic.as_ref()).map_or(own.clone(), Topic::to_string).into(),
@@ -126,13 +135,11 @@ impl Prepared {
             place: format!("\"schema\":{},\"table\":{}", json::quoted(&name.schema), json::quoted(&name.name)),
             key_schema: schemas::structure(
                 &key.iter().flatten().map(|field| row[*field]).collect::<Vec<_>>(),
+                false,
                 &format!("{own}.Key"),
             ),
-            value_schema: if settings.flatten {
-                schemas::structure(&row, &format!("{own}.Value"))
-            } else {
-                schemas::envelope(&row, &own)
-            },
+            value_schema: value_schema(false),
+            removal_schema: value_schema(true),
             wants_truncates: rule.is_some_and(|rule| rule.truncates == Some(true)),
             fields,
             key,

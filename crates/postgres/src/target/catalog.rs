@@ -1,7 +1,7 @@
 //! What a destination's table looks like, and whether it can hold the source's values.
 
 use millrace_model::{
-    Shape, TableName,
+    Shape, ShapeColumn, TableName,
     schema::{Column, Object},
 };
 use serde::Deserialize;
@@ -74,7 +74,8 @@ impl TargetColumn {
         const INTEGERS_BY_WIDTH: [u32; 3] = [21, 23, 20];
         const TEXT: u32 = 25;
         const VARCHAR: u32 = 1043;
-        if self.type_id == TEXT {
+        // PostgreSQL judges each value of a column whose type nobody has declared.
+        if self.type_id == TEXT || type_modifier == ShapeColumn::GUESSED {
             return Some(true);
         }
         let width = |id| INTEGERS_BY_WIDTH.iter().position(|known| *known == id);
