@@ -4,6 +4,7 @@ mod backlog;
 mod contenders;
 mod hops;
 mod latency;
+mod load;
 mod resources;
 mod restart;
 mod rules;
@@ -17,13 +18,14 @@ use workload::{INSERTS, LARGE, PGBENCH, SYSBENCH, WIDE};
 
 type Benchmark = fn(&Stage);
 
-const BENCHMARKS: [(&str, Benchmark); 13] = [
+const BENCHMARKS: [(&str, Benchmark); 14] = [
     ("pgbench", |stage| backlog::race(stage, &PGBENCH, &Peer::ALL)),
     ("inserts", |stage| backlog::race(stage, &INSERTS, &Peer::ALL)),
     ("sysbench", |stage| backlog::race(stage, &SYSBENCH, &Peer::ALL)),
     ("wide", |stage| backlog::race(stage, &WIDE, &Peer::ALL)),
     ("rules", rules::run),
     ("publish", backlog::publish),
+    ("load", load::run),
     ("latency", latency::run),
     ("large", |stage| backlog::race(stage, &LARGE, &[Peer::Builtin])),
     ("growth", resources::growth),

@@ -93,6 +93,15 @@ impl Stage {
         millrace
     }
 
+    /// The same with nothing defined.
+    pub fn deploy_idle(&self, store: &Database) -> Deployment {
+        let mut millrace = Deployment::new(&self.binary);
+        millrace.serve_apart(store, "destinations.nowhere.url = 'null:'", &["--queue", &self.kafka.url()]);
+        millrace.until_answering();
+        store.until("SELECT count(*) = 3 FROM millrace.live_instances");
+        millrace
+    }
+
     /// A live copy of `source`: by four processes over Kafka, or by one named `all` on the embedded queue.
     pub fn replicate(&self, source: &Database, over_kafka: bool) -> Replica {
         let target = self.targets.database();

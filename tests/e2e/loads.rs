@@ -1,8 +1,8 @@
 //! First loads and reloads.
 
-use millrace_rig::{until, until_some};
+use millrace_rig::{output, until, until_some};
 
-use crate::{ITEMS, Pair, assert_says, private_server};
+use crate::{ITEMS, KAFKA, Pair, assert_says, private_server};
 
 const STREAM: &str = "mirror/target";
 const BULK: &str = "CREATE TABLE z_bulk (id int PRIMARY KEY, filler text);
@@ -93,7 +93,8 @@ fn a_load_gives_way_to_a_migration_and_never_reads_a_rewritten_table_as_empty() 
     let mut blocker = pair.target.session();
     blocker.sql("BEGIN; LOCK z_bulk IN SHARE MODE");
     pair.millrace.mirror(&pair.source.url(), &pair.target.url(), &[]);
-    let reading = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE 'COPY %z_bulk%')";
+    let reading =
+        "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%COPY %z_bulk%' AND pid <> pg_backend_pid())";
     pair.source.until(reading);
     pair.source.sql("SET lock_timeout = '60s'; ALTER TABLE z_bulk SET (fillfactor = 90); ALTER TABLE z_bulk ALTER filler SET DEFAULT ''");
     until("it has said why", || pair.millrace.log().contains("gave way"));
@@ -110,4 +111,111 @@ fn rows_that_are_older_than_a_check_are_loaded_again() {
     pair.millrace.ok(&["load", STREAM]);
     pair.converges();
     pair.target.assert_same_schema(&pair.source);
+}
+
+const WRITES: &str = "UPDATE z_bulk SET id = id + 100000 WHERE id % 1000 = 1; DELETE FROM z_bulk WHERE id % 1000 = 2; UPDATE z_bulk SET n = n + 1 WHERE id % 1000 = 3;
+                      INSERT INTO z_bulk SELECT max(id) + 1 FROM z_bulk";
+
+#[test]
+fn a_load_that_is_killed_late_goes_on_from_there_and_ends_equal() {
+    let mut pair = Pair::on(
+        &private_server(),
+        "CREATE TABLE z_bulk (id int PRIMARY KEY, n int, filler text, big text); ALTER TABLE z_bulk ALTER big SET STORAGE EXTERNAL;
+         INSERT INTO z_bulk SELECT n, 0, repeat('x', 500), CASE WHEN n % 1000 < 4 THEN repeat(n::text, 3000) END FROM generate_series(1, 50000) n",
+    );
+    let text = pair.definitions() + "sources.source.load_rate = '6 MB'";
+    pair.millrace.serve_apart(&pair.target, &text, &["--queue", &KAFKA.url()]);
+    // The second time, the table has its index.
+    for service in ["capture", "apply"] {
+        pair.target.until("SELECT count(*) BETWEEN 30000 AND 49000 FROM z_bulk");
+        let early = "SELECT xmin, ctid FROM z_bulk WHERE id = 500";
+        let before = pair.target.sql(early);
+        pair.millrace.kill(service);
+        pair.millrace.kill("capture");
+        assert!(pair.target.sql("SELECT count(*) FROM z_bulk").parse::<u32>().unwrap() < 49_900);
+        pair.source.sql(WRITES);
+        ["capture", service].iter().for_each(|service| pair.millrace.restart(service));
+        pair.source.sql(WRITES);
+        pair.converges();
+        assert_eq!(pair.target.sql(early), before);
+        if service == "capture" {
+            pair.millrace.ok(&["load", STREAM]);
+        }
+    }
+    pair.target.assert_same_schema(&pair.source);
+}
+
+#[test]
+fn a_migration_waits_little_for_a_load_towards_a_paused_destination() {
+    let mut pair =
+        Pair::on(&private_server(), "CREATE TABLE slow AS SELECT repeat('x', 1000) FROM generate_series(1, 30000)");
+    pair.millrace.serve(&pair.target, &(pair.definitions() + "sources.source.load_rate = '200 kB'"), &[]);
+    pair.source.until(
+        "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%COPY %slow%' AND pid <> pg_backend_pid())",
+    );
+    pair.millrace.ok(&["pause", STREAM]);
+    pair.source.sql("SET lock_timeout = '20s'; ALTER TABLE slow ADD n int");
+    pair.millrace.define(&pair.definitions(), &[]).expect(0, &[]);
+    pair.millrace.ok(&["resume", STREAM]);
+    pair.converges();
+}
+
+#[test]
+fn a_table_is_set_aside_and_brought_back_with_its_foreign_keys_also_across_a_crash() {
+    let mut pair = Pair::new(&format!("{ITEMS} CREATE TABLE part (id int PRIMARY KEY, item int REFERENCES item)"));
+    pair.target.sql(&format!(
+        "CREATE ROLE aside LOGIN; GRANT ALL ON DATABASE {} TO aside; GRANT ALL ON SCHEMA public TO aside",
+        pair.target.name
+    ));
+    pair.millrace.mirror(&pair.source.url(), &pair.target.url_as("aside"), &[]);
+    pair.millrace.wait();
+    pair.target.sql("DELETE FROM item WHERE id = 5");
+    pair.source.sql("UPDATE item SET label = 'new'; INSERT INTO item VALUES (6); INSERT INTO part VALUES (1, 6); ALTER TABLE item ADD n int");
+    pair.millrace.until_state(STREAM, "stopped");
+    pair.millrace.ok(&["pause", STREAM, "--table", "item"]);
+    pair.millrace.wait();
+    assert_eq!(
+        (pair.target.sql("TABLE part"), pair.millrace.stream(STREAM)["tables"][0]["state"].clone()),
+        ("1|6".into(), "paused".into())
+    );
+    pair.millrace.restart("mirror");
+    pair.millrace.until_answering();
+    pair.millrace.ok(&["resume", STREAM, "--table", "item"]);
+    pair.millrace.restart("mirror");
+    pair.converges();
+    pair.target.sql("DELETE FROM item WHERE id = 5");
+    pair.millrace.ok(&["repair", STREAM]);
+    pair.converges();
+    assert_says(&pair.target.try_sql("DELETE FROM item").unwrap_err(), &["foreign key"]);
+}
+
+#[test]
+fn a_copy_by_hand_is_joined_to_the_stream_whichever_snapshot_it_has_used() {
+    for uses_snapshot in [true, false] {
+        let mut pair = Pair::on(&private_server(), &format!("{ITEMS} CREATE TABLE trail (n int)"));
+        let text = pair.definitions().replace("['target'] }", "['target'], load = 'manual' }");
+        pair.millrace.serve(&pair.target, &text, &[]);
+        until("it says what to do", || pair.millrace.run(&["status"]).stdout.contains("--begin"));
+        pair.millrace.run(&["load", STREAM, "--done"]).expect(3, &["--begin"]);
+        let write = || {
+            pair.source.sql("INSERT INTO item SELECT max(id) + 1 FROM item; INSERT INTO trail VALUES (1); DELETE FROM item WHERE id = (SELECT max(id) - 1 FROM item)")
+        };
+        write();
+        let snapshot = format!("--snapshot={}", pair.millrace.ok(&["load", STREAM, "--begin"]).trim());
+        write();
+        pair.target.sql(&output(
+            pair.source
+                .program("pg_dump")
+                .args(["--table=public.*", "--no-publications"])
+                .args(uses_snapshot.then_some(snapshot)),
+        ));
+        let writer = pair.target.sql("SELECT xmin FROM item WHERE id = 1");
+        write();
+        pair.source.sql("ALTER TABLE item ADD n int");
+        pair.millrace.ok(&["load", STREAM, "--done"]);
+        pair.converges();
+        pair.target.assert_same_schema(&pair.source);
+        assert!(!uses_snapshot || pair.target.sql("SELECT xmin FROM item WHERE id = 1") == writer);
+        pair.source.until("SELECT count(*) = 0 FROM pg_stat_activity WHERE state = 'idle in transaction'");
+    }
 }

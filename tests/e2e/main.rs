@@ -4,6 +4,8 @@ mod agents;
 mod api;
 mod backlog;
 mod cases;
+mod check;
+mod comparisons;
 mod conflicts;
 mod consumers;
 mod crashes;
@@ -22,6 +24,7 @@ mod schema;
 mod schema_random;
 mod schema_rules;
 mod source;
+mod switchovers;
 mod tls;
 
 use std::sync::LazyLock;
@@ -37,7 +40,7 @@ const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, label text);
                      INSERT INTO item SELECT n, 'item ' || n FROM generate_series(1, 5) n;";
 
 fn private_server() -> Postgres {
-    Postgres::start(&["fsync=off"])
+    Postgres::start(&["fsync=off", "max_slot_wal_keep_size=50GB"])
 }
 
 fn deployment() -> Deployment {

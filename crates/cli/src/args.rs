@@ -75,6 +75,9 @@ pub enum Operate {
     Pause {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
+        /// Set only this table aside, and let the others flow
+        #[arg(long = "table", value_name = "TABLE")]
+        tables: Vec<Pattern>,
     },
     /// Let a paused or stopped stream go on
     Resume {
@@ -86,6 +89,9 @@ pub enum Operate {
         /// Drop all up to this position, which the destination has had by other means
         #[arg(long, value_name = "POSITION", conflicts_with = "force")]
         after: Option<After>,
+        /// Load this table, which has been set aside
+        #[arg(long = "table", value_name = "TABLE", conflicts_with_all = ["force", "after"])]
+        tables: Vec<Pattern>,
     },
     /// Pass over one transaction, and record that
     Skip {
@@ -101,15 +107,54 @@ pub enum Operate {
         /// A table or a pattern; all by default
         #[arg(long = "table", value_name = "TABLE")]
         tables: Vec<Pattern>,
-        /// Only this row, as id=7, a=1,b=2 or JSON; for topics and files
+        /// Only this row, as id=7, a=1,b=2 or JSON
         #[arg(long = "key", value_name = "KEY", allow_hyphen_values = true, value_parser = key)]
         keys: Vec<serde_json::Value>,
-        /// Only the rows that pass; for topics and files
+        /// Only the rows that pass
         #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
         filter: Option<String>,
         /// A load that the definitions name
         #[arg(long, value_name = "LOAD", conflicts_with_all = ["tables", "keys", "filter"])]
         named: Option<String>,
+        /// Print and hold a snapshot, under which you copy the tables yourself
+        #[arg(long, conflicts_with_all = ["keys", "filter", "named"])]
+        begin: bool,
+        /// Join the stream to your copy
+        #[arg(long, conflicts_with_all = ["tables", "keys", "filter", "named", "begin"])]
+        done: bool,
+    },
+    /// List the rows in which source and destination differ
+    Diff {
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
+        stream: String,
+        /// A table or a pattern; all by default
+        #[arg(long = "table", value_name = "TABLE")]
+        tables: Vec<Pattern>,
+    },
+    /// Mend those rows at the destination
+    Repair {
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
+        stream: String,
+        /// A table or a pattern; all by default
+        #[arg(long = "table", value_name = "TABLE")]
+        tables: Vec<Pattern>,
+        /// Only print the SQL
+        #[arg(long)]
+        dry_run: bool,
+        /// Print the SQL that makes the source as the destination is
+        #[arg(long, requires = "dry_run")]
+        source: bool,
+    },
+    /// Block writes at the source, and make the destination the database to write to
+    Switchover {
+        /// SUBSCRIPTION/DESTINATION
+        stream: String,
+        /// Keep the old source up to date, as the way back
+        #[arg(long)]
+        reverse: bool,
+        /// After this, the source takes writes again [default: 60]
+        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        timeout: Option<Duration>,
     },
     /// Publish a recent transaction again to topics or files, marked as a resend
     Resend {
@@ -123,7 +168,7 @@ pub enum Operate {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; all by default
         stream: Option<String>,
     },
-    /// Hold the definitions against the sources, and list what does not follow, with remedies
+    /// Hold the definitions against the databases and queues, and list findings with their remedies
     Check,
     /// Run SQL once at the destinations, at this point in the stream
     Passthrough {

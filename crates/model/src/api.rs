@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use crate::{
     After, ConflictRecord, Pattern,
+    compare::Compared,
     definitions::{Difference, Invalid},
     report::{Counts, LoadProgress, Phase},
 };
@@ -77,6 +78,9 @@ pub struct StreamStatus {
     /// What it would have delivered, if it is a dry run.
     #[serde(default)]
     pub dry_run: Option<Counts>,
+    /// The rows that the last diff of all its tables has found differing.
+    #[serde(default)]
+    pub differences: Option<u64>,
 }
 
 impl StreamStatus {
@@ -120,6 +124,9 @@ pub struct Streams {
 #[serde(deny_unknown_fields)]
 pub struct Pause {
     pub stream: String,
+    /// The whole stream if empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Pattern>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,6 +137,8 @@ pub struct Resume {
     pub force: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub after: Option<After>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Pattern>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -139,7 +148,7 @@ pub struct Numbered {
     pub sequence: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Load {
     pub stream: String,
@@ -152,6 +161,44 @@ pub struct Load {
     pub filter: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named: Option<String>,
+    /// These two bracket a manual load.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub begin: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub done: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Diff {
+    pub stream: String,
+    /// All if empty.
+    #[serde(default)]
+    pub tables: Vec<Pattern>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Repair {
+    pub stream: String,
+    #[serde(default)]
+    pub tables: Vec<Pattern>,
+    #[serde(default)]
+    pub dry_run: bool,
+    /// The dry run's SQL is to mend the source.
+    #[serde(default)]
+    pub source: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SwitchOver {
+    pub stream: String,
+    #[serde(default)]
+    pub reverse: bool,
+    /// Seconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -204,6 +251,24 @@ pub struct Job {
     pub state: JobState,
     /// What it waits for, why it ended as it did, or a note on its result.
     pub detail: Option<String>,
+    #[serde(flatten)]
+    pub result: JobResult,
+}
+
+/// What some kinds of job have to show once they are done.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct JobResult {
+    #[serde(flatten)]
+    pub compared: Option<Compared>,
+    /// For `pg_dump --snapshot`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<String>,
+    /// How long no database took writes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub blocked_seconds: Option<f64>,
+    /// The opposite stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reverse: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

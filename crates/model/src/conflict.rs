@@ -20,6 +20,20 @@ pub struct Conflict {
     pub key: Map<String, Json>,
 }
 
+/// A value for people and scripts to read, cut after `longest` bytes.
+pub fn shown(value: Value<'_>, type_id: u32, longest: usize) -> Json {
+    const BOOLEAN: u32 = 16;
+    const INTEGERS: [u32; 3] = [20, 21, 23];
+    let Some(bytes) = value.text() else { return Json::Null };
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(longest)]);
+    match text.parse::<i64>() {
+        Ok(number) if INTEGERS.contains(&type_id) => number.into(),
+        _ if type_id == BOOLEAN => (text == "t").into(),
+        _ if bytes.len() > longest => format!("{text}…").into(),
+        _ => text.into(),
+    }
+}
+
 impl Conflict {
     const LONGEST_VALUE: usize = 200;
 
@@ -28,22 +42,9 @@ impl Conflict {
         let values: Vec<Value<'_>> = change.identity().values().collect();
         let key = key.iter().map(|&index| {
             let column = &change.shape.columns[index];
-            (column.name.clone(), Self::shown(values[index], column.type_id))
+            (column.name.clone(), shown(values[index], column.type_id, Self::LONGEST_VALUE))
         });
         Self { table: change.shape.name.to_string(), op: change.op.name().to_owned(), kind, key: key.collect() }
-    }
-
-    fn shown(value: Value<'_>, type_id: u32) -> Json {
-        const BOOLEAN: u32 = 16;
-        const INTEGERS: [u32; 3] = [20, 21, 23];
-        let Some(bytes) = value.text() else { return Json::Null };
-        let text = String::from_utf8_lossy(&bytes[..bytes.len().min(Self::LONGEST_VALUE)]);
-        match text.parse::<i64>() {
-            Ok(number) if INTEGERS.contains(&type_id) => number.into(),
-            _ if type_id == BOOLEAN => (text == "t").into(),
-            _ if bytes.len() > Self::LONGEST_VALUE => format!("{text}…").into(),
-            _ => text.into(),
-        }
     }
 
     pub fn key_text(&self) -> String {

@@ -46,6 +46,10 @@ impl Installation {
         format!("{}.stream.{subscription}.{destination}.{stream}", self.0)
     }
 
+    pub fn comparison_queue(&self, subscription: &str, destination: &str, stream: &Id) -> String {
+        format!("{}.diff.{subscription}.{destination}.{stream}", self.0)
+    }
+
     pub fn load_queue(&self, subscription: &str, destination: &str, stream: &Id) -> String {
         format!("{}.load.{subscription}.{destination}.{stream}", self.0)
     }

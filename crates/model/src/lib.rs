@@ -3,6 +3,7 @@
 pub mod api;
 pub mod binding;
 mod change;
+pub mod compare;
 mod conflict;
 pub mod copy;
 pub mod definitions;
@@ -15,12 +16,13 @@ pub mod report;
 pub mod request;
 pub mod schema;
 mod signal;
+pub mod switchover;
 pub mod time;
 mod url;
 pub mod varint;
 
 pub use change::{Change, Header, Omissions, Op, Row, RowWriter, Shape, ShapeColumn, Value};
-pub use conflict::{Conflict, ConflictKind, ConflictRecord, Resolution};
+pub use conflict::{Conflict, ConflictKind, ConflictRecord, Resolution, shown};
 pub use fault::{Fault, Result, Severity, printable};
 pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};

@@ -25,6 +25,27 @@ pub struct Orders {
     /// Each of these has a number, as a load order has.
     pub after: Option<(u64, After)>,
     pub requests: Vec<(u64, Request)>,
+    pub by_hand: Option<ByHand>,
+    /// The destination has the rows of its first tables, since it was their source until now.
+    pub reverses: bool,
+}
+
+/// A manual load, from `load --begin` on.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ByHand {
+    /// Its load order.
+    pub number: u64,
+    /// The marker that `load --done` has asked for.
+    pub done: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LoadAction {
+    #[default]
+    Copy,
+    AwaitHand,
+    SetAside,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +54,8 @@ pub struct LoadOrder {
     pub number: u64,
     /// `None` stands for all.
     pub tables: Option<Vec<u32>>,
+    #[serde(default)]
+    pub action: LoadAction,
 }
 
 /// Where a stream stands, as committed at its destination.
@@ -55,6 +78,12 @@ pub struct StreamReport {
     pub load_offset: u64,
     /// Rises while a large transaction keeps apply from its load queue.
     pub parts: u64,
+    /// For tables that are being copied, the blocks at the source whose rows are in.
+    pub blocks_done: BTreeMap<u32, u32>,
+    /// The name of the snapshot under which an operator is to copy tables, with its load order.
+    pub exported: Option<(u64, String)>,
+    pub awaits_hand: bool,
+    pub tables_aside: usize,
     pub lost: Option<String>,
     pub load: Option<LoadProgress>,
     pub notes: Vec<String>,
@@ -115,6 +144,9 @@ pub struct TableReport {
     pub awaits: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys: Option<Keys>,
+    /// An operator brings its rows.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_hand: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -151,6 +183,10 @@ pub struct SourceReport {
     pub findings: Vec<Finding>,
     /// How old the transaction last read was when the source sent it.
     pub behind_seconds: f64,
+    /// The last marker written.
+    pub marker: u64,
+    /// Whether each switchover's guard blocks all of its tables, or none.
+    pub guards: BTreeMap<String, bool>,
 }
 
 impl SourceReport {
@@ -188,6 +224,13 @@ pub struct Inquiry {
     /// The name of its slot, publication and signal table, if it already has them.
     pub objects: Option<String>,
     pub subscriptions: Vec<Wish>,
+}
+
+/// Asks apply what stands in a stream's way at its destination. The answer is a list of findings.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StreamInquiry {
+    pub destination: String,
+    pub stream: Id,
 }
 
 /// What one subscription asks of its source.

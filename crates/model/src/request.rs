@@ -84,7 +84,7 @@ impl Request {
 /// The keys of the only rows that a load need read, as the source writes them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Keys {
-    /// Each with the built-in type of its values here.
+    /// Each with the built-in type of its values here, or with none if they are the column's own.
     pub columns: Vec<(String, String)>,
     pub rows: Vec<Vec<String>>,
 }

@@ -1,5 +1,6 @@
 //! PostgreSQL as a source and as a destination.
 
+pub mod compare;
 mod connect;
 mod error;
 pub mod replication;
@@ -10,4 +11,4 @@ mod target;
 pub use connect::{Endpoint, Server};
 pub use error::Explain;
 pub use sql::create_schema;
-pub use target::{Target, TargetStream};
+pub use target::{Target, TargetStream, switchover};

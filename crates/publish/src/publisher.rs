@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use millrace_format::{Alteration, Author, Encoder, Ends, Form, Forms, Heading, LoadHeading, Records, Table, encoder};
 use millrace_model::{
     Change, Fault, Header, Op, Position, Result, TableName, TableRef,
@@ -13,7 +12,7 @@ use millrace_model::{
     schema::{Description, Key, SchemaChange},
 };
 use millrace_schedule::{
-    Altered, Build, Consent, Durability, Journal, Ledger, LoadedRows, Refusal, Settled, Showing, Sink, Stage,
+    Altered, Build, Consent, Durability, Journal, Ledger, LoadedRows, Refusal, Settled, Showing, Sink, Stage, TableRows,
 };
 
 use crate::{
@@ -233,7 +232,7 @@ impl Sink for Publisher {
         Ok(())
     }
 
-    async fn copy(&mut self, _: &TableName, _: &[String], _: Vec<Bytes>) -> Result<()> {
+    async fn copy(&mut self, _: Vec<TableRows>, _: bool) -> Result<()> {
         unreachable!("a journal takes a load's rows by its own call")
     }
 

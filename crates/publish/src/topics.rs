@@ -91,6 +91,8 @@ impl Topics {
             ("partitioner", "murmur2_random"),
             ("compression.type", "lz4"),
             ("linger.ms", "5"),
+            // A batch of this size is still in the processor's cache when it is compressed.
+            ("batch.size", "400000"),
             ("queue.buffering.max.kbytes", &queued),
             ("message.max.bytes", &largest),
             ("topic.metadata.propagation.max.ms", "5000"),

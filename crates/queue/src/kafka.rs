@@ -11,12 +11,13 @@ use millrace_kafka::{CONSUMER_BYTES, Clients, Producer, Reading, TIMEOUT, TopicP
 use millrace_model::Result;
 use rdkafka::{
     Offset, TopicPartitionList,
+    admin::ResourceSpecifier,
     consumer::Consumer as _,
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
     producer::{FutureRecord, Producer as _},
 };
 
-use crate::{Message, Messages, Queues, time_ago};
+use crate::{Message, Messages, Queues, risks, time_ago};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -155,6 +156,22 @@ impl Queues for Kafka {
 
     async fn delete(&self, queue: &str) -> Result<()> {
         self.clients.delete_topic(&self.topic(queue)).await
+    }
+
+    async fn risks(&self, queue: &str) -> Result<Vec<String>> {
+        let (producer, topic) = (self.producer()?, self.topic(queue));
+        let (doing, own) = (format!("describe the topic {topic}"), topic.clone());
+        let count = move || {
+            let metadata = producer.client().fetch_metadata(Some(&own), TIMEOUT)?;
+            let partitions = metadata.topics().iter().flat_map(|topic| topic.partitions());
+            Ok((metadata.brokers().len(), partitions.map(|partition| partition.replicas().len()).min()))
+        };
+        let (brokers, Some(replicas)) = self.clients.call(&doing, count).await? else { return Ok(Vec::new()) };
+        let admin = self.clients.admin()?;
+        let described = admin.describe_configs([&ResourceSpecifier::Topic(&topic)], &admin_options()).await;
+        let configs = described.map_err(|error| self.clients.fault(&doing, error))?.into_iter().flatten();
+        let settings = configs.flat_map(|config| config.entries).filter_map(|entry| Some((entry.name, entry.value?)));
+        Ok(risks::of_topic(&topic, &settings.collect(), brokers, replicas))
     }
 }
 

@@ -4,6 +4,7 @@ mod completion;
 mod embedded;
 mod follower;
 mod kafka;
+mod risks;
 
 use std::{fmt, ops::Range, path::PathBuf, sync::Arc, time::Duration};
 
@@ -47,6 +48,11 @@ pub trait Queues: Send + Sync {
 
     /// Does nothing if the queue does not exist.
     async fn delete(&self, queue: &str) -> Result<()>;
+
+    /// Its settings that could lose messages, each with its remedy.
+    async fn risks(&self, _queue: &str) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 }
 
 #[async_trait]

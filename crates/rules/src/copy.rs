@@ -8,7 +8,7 @@ use millrace_model::{
     copy::{LineReader, write_line},
 };
 
-use crate::{Masker, RowShaper, expr::Failure};
+use crate::{Masker, RowShaper, expr::Failure, layout::Content};
 
 pub struct CopyShaper {
     shaper: RowShaper,
@@ -39,6 +39,23 @@ impl CopyShaper {
     /// Those that are written.
     pub fn columns(&self) -> Vec<String> {
         self.shaper.output.columns.iter().map(|column| column.name.clone()).collect()
+    }
+
+    /// Those of them that identify a row.
+    pub fn key(&self) -> Vec<String> {
+        self.shaper.layout.outputs.iter().filter(|output| output.is_key).map(|output| output.name.clone()).collect()
+    }
+
+    /// The column that one of them is a plain copy of.
+    pub fn source_of(&self, name: &str) -> Option<String> {
+        match self.shaper.layout.outputs.iter().find(|output| output.name == name)?.content {
+            Content::Column(index) => Some(self.shaper.input.columns[index].name.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn filters(&self) -> bool {
+        self.shaper.layout.filter.is_some()
     }
 
     /// Adds what becomes of one line to `out`. False if the row does not pass.

@@ -17,7 +17,7 @@ mod validate;
 pub use bind::{bind, described_columns, is_current, rebind};
 pub use consolidate::Consolidator;
 pub use copy::CopyShaper;
-pub use expr::{Expression, NOT_LOGGED};
+pub use expr::{Expression, NOT_LOGGED, check_syntax};
 pub use layout::Layout;
 pub use mask::{Masker, without_key};
 pub use project::project;

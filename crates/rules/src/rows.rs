@@ -21,7 +21,7 @@ pub struct RowShaper {
     pub input: Arc<Shape>,
     pub output: Arc<Shape>,
     binding: Arc<Binding>,
-    layout: Layout,
+    pub(crate) layout: Layout,
     masker: Option<Masker>,
     old: RowWriter,
     new: RowWriter,

@@ -6,11 +6,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{
     Change, Conflict, Fault, Position, Result, TableName, TableRef,
+    compare::Comparison,
     definitions::OnConflict,
     schema::{Description, SchemaChange, SequenceValues},
 };
 
-use crate::{Journal, Ledger, TableEntry, dependencies::Orders};
+use crate::{Examiner, Journal, Ledger, TableEntry, dependencies::Orders};
 
 /// A conflict that `force` or `ignore` settled.
 #[derive(Debug)]
@@ -62,6 +63,16 @@ impl From<Fault> for Box<Refusal> {
     fn from(fault: Fault) -> Self {
         Box::new(Refusal { fault, change: None, conflict: None, misfit: None })
     }
+}
+
+/// Some of a load's rows, in COPY's text format.
+#[derive(Clone)]
+pub struct TableRows {
+    pub table: TableName,
+    pub columns: Vec<String>,
+    /// The table may have some of their keys already. Such a row can be left out.
+    pub may_repeat: bool,
+    pub chunks: Vec<Bytes>,
 }
 
 /// Work that runs beside the stream, and returns notes. It may be dropped and started again.
@@ -141,8 +152,23 @@ pub trait Sink: Send {
     /// Empties a table before its first rows; refuses one with rows unless `replace` is set.
     async fn clear(&mut self, table: &TableName, replace: bool) -> Result<()>;
 
-    /// Adds rows in COPY's text format.
-    async fn copy(&mut self, table: &TableName, columns: &[String], rows: Vec<Bytes>) -> Result<()>;
+    /// With `may_commit`, the rows may be committed before the ledger. Nothing that is open then concerns their tables.
+    async fn copy(&mut self, rows: Vec<TableRows>, may_commit: bool) -> Result<()>;
+
+    /// Takes away, until `finish`, what would tie other tables to these while they stand still.
+    async fn untie(&mut self, _tables: &[&TableRef], _position: Position) -> Result<()> {
+        Ok(())
+    }
+
+    /// Only for a destination whose ledger's terms say that it mends. It sees `tables` as they are committed now.
+    async fn examine(&mut self, _tables: &[&TableRef], _asked: &Comparison) -> Result<Box<dyn Examiner>> {
+        Err(Fault::blocked("this destination has no tables to compare", ""))
+    }
+
+    /// What would keep these tables from taking changes, each with its remedy. It needs no claim.
+    async fn check(&mut self, _tables: &[TableRef]) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Adds the indexes and constraints that a loaded table had at its snapshot.
     fn build(&mut self, table: &TableRef, snapshot: Position) -> Build;

@@ -26,6 +26,15 @@ pub struct TableEntry {
     pub partial: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys: Option<Keys>,
+    /// The source's blocks whose rows are in. Another attempt goes on from there.
+    #[serde(default)]
+    pub blocks_done: u32,
+    /// Its rows may be of several moments, there twice or missing, so it must be mended once they are in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mixed: bool,
+    /// An operator is to copy it, or has done so and may have used another snapshot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub by_hand: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +42,10 @@ pub struct TableEntry {
 pub enum Stage {
     Wanted,
     Copying(Copying),
+    /// Its rows are in, and a comparison has yet to bring them to one snapshot.
+    Mixed,
+    /// It was live, and stays at this position while it is repaired.
+    Mending(Position),
     /// The rows as of this snapshot are in; indexes are not.
     Building(Position),
     Built(Position),
@@ -41,7 +54,7 @@ pub enum Stage {
     Live,
     /// May have missed changes.
     Lost,
-    /// The destination does not have it. It takes no changes until an operator has it loaded.
+    /// The destination does not have it, or an operator has paused it. It takes no changes until an operator has it loaded.
     Aside,
 }
 
@@ -53,16 +66,20 @@ pub struct Copying {
     pub columns: Option<Vec<String>>,
     /// Earlier rows have been removed.
     pub cleared: bool,
+    /// Those that earlier attempts have brought.
+    #[serde(default)]
+    pub earlier_rows: u64,
 }
 
 impl Stage {
     pub(crate) fn snapshot(&self) -> Option<Position> {
         match self {
             Stage::Copying(Copying { snapshot, .. })
+            | Stage::Mending(snapshot)
             | Stage::Building(snapshot)
             | Stage::Built(snapshot)
             | Stage::CatchingUp(snapshot) => Some(*snapshot),
-            Stage::Wanted | Stage::Live | Stage::Lost | Stage::Aside => None,
+            Stage::Wanted | Stage::Mixed | Stage::Live | Stage::Lost | Stage::Aside => None,
         }
     }
 
@@ -92,6 +109,9 @@ impl TableEntry {
             flows: false,
             partial: false,
             keys: None,
+            blocks_done: 0,
+            mixed: false,
+            by_hand: false,
         }
     }
 
@@ -101,6 +121,7 @@ impl TableEntry {
             phase: self.stage.phase(),
             awaits: self.stage.awaits_rows().then_some(self.request),
             keys: self.keys.clone(),
+            by_hand: self.by_hand,
         }
     }
 }

@@ -71,6 +71,13 @@ impl Edit {
             );
             queries.push(query.bind(encode(stream)));
         }
+        if plan.switchovers != old_plan.switchovers {
+            queries.push(sqlx::query("DELETE FROM switchovers"));
+            queries.push(
+                sqlx::query("INSERT INTO switchovers SELECT jsonb_array_elements($1::jsonb)")
+                    .bind(encode(&plan.switchovers)),
+            );
+        }
         for query in queries {
             query.execute(&mut *transaction).await.doing("write to the store")?;
         }

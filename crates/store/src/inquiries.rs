@@ -1,27 +1,25 @@
-//! Control's questions about a source. Capture answers them, since only it holds a source's secrets.
+//! Control's questions about a source or a destination, for the one service that holds its secrets.
 
 use std::time::{Duration, Instant};
 
-use millrace_model::{
-    Result,
-    report::{Inquiry, Inspection},
-};
+use millrace_model::Result;
 use millrace_postgres::Explain;
+use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use crate::{Store, decode, encode};
+use crate::{Service, Store, decode, encode};
 
 impl Store {
-    /// `None` if no capture service takes the question, or none answers in time.
-    pub async fn inquire(&self, inquiry: &Inquiry) -> Result<Option<Inspection>> {
+    /// `None` if no instance takes the question, or none answers in time.
+    pub async fn inquire<A: DeserializeOwned>(&self, service: Service, inquiry: &impl Serialize) -> Result<Option<A>> {
         const TO_TAKE: Duration = Duration::from_secs(3);
         const TO_ANSWER: Duration = Duration::from_secs(20);
         let id = Uuid::new_v4();
         let ask = sqlx::query(
             "INSERT INTO inquiries (id, question) SELECT $1, $2::jsonb
-             WHERE EXISTS (SELECT FROM live_instances WHERE 'capture' = ANY (services))",
+             WHERE EXISTS (SELECT FROM live_instances WHERE $3 = ANY (services))",
         );
-        self.change_plan_by(ask.bind(id).bind(encode(inquiry))).await?;
+        self.change_plan_by(ask.bind(id).bind(encode(inquiry)).bind(service.name())).await?;
         let asked = Instant::now();
         let answer = loop {
             let look = sqlx::query_as("SELECT taken, answer::text FROM inquiries WHERE id = $1").bind(id);
@@ -38,7 +36,7 @@ impl Store {
     }
 
     /// `None` if another instance was quicker.
-    pub async fn take_inquiry(&self, id: Uuid) -> Result<Option<Inquiry>> {
+    pub async fn take_inquiry<Q: DeserializeOwned>(&self, id: Uuid) -> Result<Option<Q>> {
         let query = sqlx::query_scalar(
             "UPDATE inquiries SET taken = true WHERE id = $1 AND NOT taken RETURNING question::text",
         );
@@ -46,7 +44,7 @@ impl Store {
         question.as_deref().map(decode).transpose()
     }
 
-    pub async fn answer_inquiry(&self, id: Uuid, answer: &Inspection) -> Result<()> {
+    pub async fn answer_inquiry(&self, id: Uuid, answer: &impl Serialize) -> Result<()> {
         let query = sqlx::query("UPDATE inquiries SET answer = $2::jsonb WHERE id = $1").bind(id).bind(encode(answer));
         query.execute(&self.pool).await.map(drop).doing("write to the store")
     }

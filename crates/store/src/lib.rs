@@ -1,6 +1,7 @@
 //! The store: definitions, leases, checkpoints and history, in the PostgreSQL schema `millrace`.
 
 mod binding;
+mod comparisons;
 mod conflicts;
 mod edit;
 mod inquiries;
@@ -26,13 +27,14 @@ use sqlx::{
 };
 
 pub use binding::BoundQueue;
+pub use comparisons::LastDiff;
 pub use edit::Edit;
 pub use jobs::StoredJob;
 pub use lease::{Lease, Save, Service};
 pub use loads::LoadState;
 pub use node::{Node, Scope};
 pub use overview::{Overview, WorkerState};
-pub use plan::{CapturePlan, Plan, StreamPlan};
+pub use plan::{CapturePlan, Pending, Plan, StreamPlan};
 pub use supervisor::{Work, supervise};
 
 const CHANNEL: &str = "millrace";

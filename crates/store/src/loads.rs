@@ -1,9 +1,11 @@
 //! How apply asks capture for rows, and how capture sees them taken.
 
+use std::collections::BTreeMap;
+
 use millrace_model::{Fault, Id, Result, report::TableReport};
 use millrace_postgres::Explain;
 
-use crate::{Service, Store, encode};
+use crate::{Service, Store, decode, encode};
 
 pub struct LoadState {
     /// Apply's newest request.
@@ -12,6 +14,7 @@ pub struct LoadState {
     pub offset: u64,
     /// Rises while apply is busy with a large transaction.
     pub parts: u64,
+    pub blocks_done: BTreeMap<u32, u32>,
 }
 
 impl Store {
@@ -30,15 +33,21 @@ impl Store {
     }
 
     pub async fn load_state(&self, stream: &Id) -> Result<LoadState> {
-        let (request, offset, parts): (i64, i64, i64) = sqlx::query_as(
-            "SELECT load_request, coalesce((report -> 'load_offset')::bigint, 0), coalesce((report -> 'parts')::bigint, 0)
+        let (request, offset, parts, blocks): (i64, i64, i64, String) = sqlx::query_as(
+            "SELECT load_request, coalesce((report -> 'load_offset')::bigint, 0), coalesce((report -> 'parts')::bigint, 0),
+                 coalesce(report ->> 'blocks_done', '{}')
              FROM streams LEFT JOIN leases ON service = 'apply' AND work = id WHERE id = $1",
         )
         .bind(stream.as_str())
         .fetch_one(&self.pool)
         .await
         .doing("read the store")?;
-        Ok(LoadState { request: request as u64, offset: offset as u64, parts: parts as u64 })
+        Ok(LoadState {
+            request: request as u64,
+            offset: offset as u64,
+            parts: parts as u64,
+            blocks_done: decode(&blocks)?,
+        })
     }
 
     /// A number above that of every earlier attempt.

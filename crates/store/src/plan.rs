@@ -5,6 +5,7 @@ use millrace_model::{
     binding::Shaping,
     definitions::{Destination, Source},
     report::Orders,
+    switchover::Switchover,
 };
 use millrace_postgres::Explain;
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,20 @@ pub struct Plan {
     pub streams: Vec<StreamPlan>,
     /// Questions that no capture has taken yet, each with its source's name.
     pub inquiries: Vec<(Uuid, String)>,
+    /// The same for apply, each with its destination's name.
+    pub stream_inquiries: Vec<(Uuid, String)>,
+    pub comparisons: Vec<Pending>,
+    /// The streams for which apply asks capture to compare, each with its round.
+    pub exchanges: Vec<(Id, u64)>,
+    pub switchovers: Vec<Switchover>,
+}
+
+/// A comparison that has not ended.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+pub struct Pending {
+    pub number: u64,
+    pub stream: Id,
+    pub mends: bool,
 }
 
 /// A source, for as long as it has streams.
@@ -114,6 +129,15 @@ impl StreamPlan {
         installation.stream_queue(&self.subscription, &self.destination, &self.id)
     }
 
+    pub fn comparison_queue(&self, installation: &Installation) -> String {
+        installation.comparison_queue(&self.subscription, &self.destination, &self.id)
+    }
+
+    /// Whether its destination has tables that can be held against its source's.
+    pub fn is_between_databases(&self, source: &CapturePlan) -> bool {
+        self.settings.url.is_postgres() && source.settings.url.is_postgres() && !self.shaping.dry_run
+    }
+
     pub fn load_queue(&self, installation: &Installation) -> String {
         installation.load_queue(&self.subscription, &self.destination, &self.id)
     }
@@ -133,12 +157,21 @@ impl Plan {
         self.streams.iter().filter(move |stream| stream.capture == *capture)
     }
 
+    pub fn comparisons_of<'a>(&'a self, stream: &'a Id) -> impl Iterator<Item = &'a Pending> {
+        self.comparisons.iter().filter(move |pending| pending.stream == *stream)
+    }
+
     pub(crate) async fn read(store: impl PgExecutor<'_>) -> Result<Self> {
         let json: String = sqlx::query_scalar(
             "SELECT json_build_object('revision', revision,
                 'captures', ARRAY(SELECT to_json(c) FROM captures c ORDER BY source, id),
                 'streams', ARRAY(SELECT to_json(s) FROM streams s ORDER BY subscription, destination, id),
-                'inquiries', ARRAY(SELECT json_build_array(id, question -> 'source') FROM inquiries WHERE NOT taken))::text
+                'inquiries', ARRAY(SELECT json_build_array(id, question -> 'source') FROM inquiries WHERE NOT taken AND question ? 'source'),
+                'stream_inquiries', ARRAY(SELECT json_build_array(id, question -> 'destination') FROM inquiries WHERE NOT taken AND question ? 'destination'),
+                'comparisons', ARRAY(SELECT json_build_object('number', number, 'stream', stream, 'mends', asked -> 'mends')
+                                     FROM comparisons WHERE outcome IS NULL ORDER BY number),
+                'exchanges', ARRAY(SELECT json_build_array(stream, round) FROM exchanges),
+                'switchovers', ARRAY(SELECT body FROM switchovers ORDER BY body ->> 'guard'))::text
              FROM installation",
         )
         .fetch_one(store)

@@ -15,5 +15,5 @@ mod tests;
 pub use envelope::{LARGEST_MESSAGE, Unreadable};
 pub use frame::{Item, Piece};
 pub use framer::{Framer, Sealed};
-pub use load::{LoadEntry, LoadReader, LoadStart};
+pub use load::{CompareStart, LoadEntry, LoadReader, LoadStart, Rows};
 pub use reader::{Event, Reader};

@@ -1,8 +1,9 @@
-//! The payload of load queues. An attempt's number serves as its epoch.
+//! The payload of load queues and comparison queues. An attempt's number serves as its epoch.
 
 use bytes::Bytes;
 use millrace_model::{
-    Position,
+    Fault, Position,
+    compare::ComparedTable,
     schema::{Description, LoadedTable},
     varint::{put, take},
 };
@@ -11,25 +12,50 @@ use serde::{Deserialize, Serialize};
 use crate::envelope::{self, Opener, Unreadable};
 
 const START: u64 = 0;
-const ROWS: u64 = 1;
+/// Only read. It has no `blocks_done`.
+const PLAIN_ROWS: u64 = 1;
 const END: u64 = 2;
+const ROWS: u64 = 3;
+const COMPARE: u64 = 4;
+const SUMS: u64 = 5;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum LoadEntry {
     Start(LoadStart),
-    /// Whole rows in COPY's text format. `before` counts the table's earlier rows, which shows
-    /// repeats and holes.
-    Rows {
+    Rows(Rows),
+    /// Starts a comparison, or says why it cannot go on.
+    Compare {
+        round: u64,
+        start: Result<CompareStart, Fault>,
+    },
+    Sums {
         table: u32,
-        before: u64,
-        count: u64,
-        last: bool,
-        data: Bytes,
+        sums: Vec<u64>,
     },
     /// Nothing more will come for requests up to this one.
     End {
         request: u64,
     },
+}
+
+/// Whole rows in COPY's text format.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rows {
+    pub table: u32,
+    /// The table's earlier rows in this attempt, which show repeats and holes.
+    pub before: u64,
+    pub count: u64,
+    pub last: bool,
+    /// With these, all rows of so many of the table's blocks have come.
+    pub blocks_done: u32,
+    pub data: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CompareStart {
+    pub snapshot: Position,
+    /// Sums follow in this order, and then rows.
+    pub tables: Vec<ComparedTable>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +71,9 @@ pub struct LoadStart {
     pub loaded: Vec<LoadedTable>,
     #[serde(default)]
     pub description: Description,
+    /// The snapshot's name, if the source holds it for an operator.
+    #[serde(default)]
+    pub exported: Option<String>,
 }
 
 impl LoadEntry {
@@ -55,8 +84,15 @@ impl LoadEntry {
                 put(&mut out, START);
                 serde_json::to_writer(&mut out, start).expect("descriptions have only string keys");
             }
-            LoadEntry::Rows { table, before, count, last, data } => {
-                for number in [ROWS, (*table).into(), *before, *count, (*last).into()] {
+            LoadEntry::Compare { round, start } => {
+                [COMPARE, *round].into_iter().for_each(|number| put(&mut out, number));
+                serde_json::to_writer(&mut out, start).expect("it has only string keys");
+            }
+            LoadEntry::Sums { table, sums } => {
+                [SUMS, (*table).into()].iter().chain(sums).for_each(|number| put(&mut out, *number))
+            }
+            LoadEntry::Rows(Rows { table, before, count, last, blocks_done, data }) => {
+                for number in [ROWS, (*table).into(), *before, *count, (*last).into(), (*blocks_done).into()] {
                     put(&mut out, number);
                 }
                 out.extend_from_slice(data);
@@ -70,13 +106,19 @@ impl LoadEntry {
         let input = &mut &payload[..];
         match take(input)? {
             START => serde_json::from_slice(input).ok().map(LoadEntry::Start),
-            ROWS => Some(LoadEntry::Rows {
+            COMPARE => Some(LoadEntry::Compare { round: take(input)?, start: serde_json::from_slice(input).ok()? }),
+            SUMS => Some(LoadEntry::Sums {
+                table: take(input)?.try_into().ok()?,
+                sums: std::iter::from_fn(|| take(input)).collect(),
+            }),
+            kind @ (PLAIN_ROWS | ROWS) => Some(LoadEntry::Rows(Rows {
                 table: take(input)?.try_into().ok()?,
                 before: take(input)?,
                 count: take(input)?,
                 last: take(input)? != 0,
+                blocks_done: if kind == ROWS { take(input)?.try_into().ok()? } else { 0 },
                 data: payload.slice_ref(input),
-            }),
+            })),
             END => Some(LoadEntry::End { request: take(input)? }),
             _ => None,
         }

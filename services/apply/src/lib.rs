@@ -1,6 +1,8 @@
 //! Delivers each stream to its destination, exactly once and in order.
 
 mod delivery;
+mod exchange;
+mod inspect;
 mod null;
 mod progress;
 mod reporter;
@@ -24,8 +26,10 @@ pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
         (false, true) => each + millrace_publish::STREAM_BYTES,
         (false, false) => each,
     };
+    let inquiries = inspect::answer_inquiries(node.clone(), queues.clone());
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
+        never = inquiries => never,
         never = node.keep_memory(|plan| list(plan).iter().filter_map(|work| plan.stream(&work.id)).map(needed).sum()) => never,
         never = supervise(node.clone(), Service::Apply, &list, run) => never,
     }

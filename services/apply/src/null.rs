@@ -1,9 +1,8 @@
 //! The destination `null:`, which takes everything and keeps nothing. Its ledger is in the store.
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use millrace_model::{Change, Position, Result, TableName, TableRef, definitions::OnConflict};
-use millrace_schedule::{Build, Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry};
+use millrace_schedule::{Build, Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry, TableRows};
 use millrace_store::{Lease, Save};
 
 pub struct Null(Lease);
@@ -38,7 +37,7 @@ impl Sink for Null {
         Ok(())
     }
 
-    async fn copy(&mut self, _: &TableName, _: &[String], _: Vec<Bytes>) -> Result<()> {
+    async fn copy(&mut self, _: Vec<TableRows>, _: bool) -> Result<()> {
         Ok(())
     }
 

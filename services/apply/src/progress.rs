@@ -22,7 +22,9 @@ impl Meter {
         let copying = any(|stage| matches!(stage, Stage::Copying(_)));
         let step = match () {
             () if copying => "copying",
+            () if ledger.awaits_hand() => "waiting for a copy by hand",
             () if ledger.awaits_load() => "waiting for a snapshot",
+            () if any(|stage| matches!(stage, Stage::Mixed | Stage::Mending(_))) => "comparing and mending",
             () if any(|stage| matches!(stage, Stage::Building(_))) => "building indexes",
             () if any(|stage| !matches!(stage, Stage::Live | Stage::Aside)) => "catching up",
             () => "adding foreign keys",

@@ -81,13 +81,23 @@ impl Reporter {
         self.latest.send_modify(|standing| standing.report.parts += 1);
     }
 
+    pub fn exported(&self, order: u64, snapshot: &str) {
+        let exported = Some((order, snapshot.to_owned()));
+        self.latest.send_if_modified(|standing| {
+            std::mem::replace(&mut standing.report.exported, exported.clone()) != exported
+        });
+    }
+
     /// Takes in a ledger that has just been committed.
     pub fn committed(&self, ledger: &Ledger, load_offset: u64) {
         let progress = ledger.progress();
         let load = self.meter.lock().unwrap_or_else(PoisonError::into_inner).read(ledger, Instant::now());
+        let loading = || (ledger.phase() != Phase::Live).then(|| ledger.tables()).into_iter().flatten();
+        let awaits_hand = ledger.phase() != Phase::Live && ledger.awaits_hand();
         self.latest.send_modify(|standing| {
             if standing.tables.is_none() || ledger.unsaved().next().is_some() {
                 let tables: Vec<TableReport> = ledger.tables().map(TableEntry::report).collect();
+                standing.report.tables_aside = tables.iter().filter(|table| table.phase == Phase::Aside).count();
                 if standing.tables.as_deref() != Some(&tables) {
                     standing.tables = Some(tables.into());
                 }
@@ -112,6 +122,13 @@ impl Reporter {
                 load_order: progress.load_order,
                 load_offset,
                 parts: report.parts,
+                blocks_done: loading()
+                    .filter(|entry| entry.blocks_done > 0)
+                    .map(|entry| (entry.table.id, entry.blocks_done))
+                    .collect(),
+                exported: report.exported.take().filter(|_| awaits_hand),
+                awaits_hand,
+                tables_aside: report.tables_aside,
                 lost: progress.lost.clone(),
                 load,
                 counts: progress.counts,

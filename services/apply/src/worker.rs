@@ -28,6 +28,10 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         let author = Author { subscription, destination, stream: stream.id.clone(), settings: stream.settings.clone() };
         return millrace_publish::connect(author, &node.store.installation.0, lease.epoch, &node.files, &*node.secrets);
     }
+    Ok(Box::new(connect_database(node, stream, lease.epoch).await?))
+}
+
+pub async fn connect_database(node: &Node, stream: &StreamPlan, epoch: u64) -> Result<Target> {
     let server = Server::reach(&Endpoint::new(&stream.settings.url, &*node.secrets)?).await?;
     let identity = TargetStream {
         installation: node.store.installation.0.clone(),
@@ -37,8 +41,10 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         rules: DdlRules::new(stream.settings.ddl, &stream.shaping.rules),
         origin: stream.shaping.origin.clone(),
         relayed: is_relayed(node, stream),
+        reverses: stream.orders.reverses,
+        agents: stream.settings.agents.get(),
     };
-    Ok(Box::new(Target::connect(server, identity, lease.epoch).await?))
+    Target::connect(server, identity, epoch).await
 }
 
 pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
@@ -52,15 +58,25 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
     // Claiming also settles a commit that the last worker left in flight, so that a pause is a pause.
     let mut sink = connect(&node, &stream, &lease).await?;
     let mut ledger = sink.claim().await?;
-    let relayed = is_relayed(&node, &stream);
-    ledger.terms =
-        Terms { journal: sink.journal().is_some(), relayed, unloaded: stream.shaping.load == LoadMode::None };
+    let mends = node.plan().capture(&stream.capture).is_some_and(|source| stream.is_between_databases(source));
+    ledger.terms = Terms {
+        journal: sink.journal().is_some(),
+        relayed: is_relayed(&node, &stream),
+        unloaded: stream.shaping.load == LoadMode::None,
+        first_load: match stream.shaping.load {
+            _ if stream.orders.reverses => LoadMode::None,
+            LoadMode::Manual if !mends => LoadMode::Auto,
+            own => own,
+        },
+        mends,
+    };
+    ledger.take_up();
     ledger.disregard_orders(last_order);
     ledger.obey_after(stream.orders.after);
     // Its signal may lie behind the very fault that leaving a table out is meant to mend.
     ledger.keep_tables(|table| stream.selection.selects(table));
     ledger.describe_if_never();
-    let mut delivery = Delivery::new(&node, &*queues, &stream, sink, ledger, &reporter).await?;
+    let mut delivery = Delivery::new(&node, &queues, &stream, sink, ledger, &reporter).await?;
     if stream.orders.paused {
         return reporter.flush().await;
     }

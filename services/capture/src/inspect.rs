@@ -1,12 +1,13 @@
 //! Looks at a source without changing it.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use millrace_model::{
     Fault, Result, Secrets, definitions, printable,
     report::{Inquiry, Inspection},
 };
 use millrace_postgres::source::Step;
+use millrace_queue::Queues;
 use millrace_store::{CapturePlan, Node, Store};
 
 use crate::{connect, state::Checkpoint};
@@ -43,7 +44,7 @@ async fn look(inquiry: &Inquiry, secrets: &dyn Secrets) -> Result<Inspection> {
     changes.extend((added > 0).then(|| format!("publish {added} {}", if added == 1 { "table" } else { "tables" })));
     let notable = layout.steps.iter().filter(|step| !matches!(step, Step::Publish { identify: false, .. }));
     changes.extend(notable.map(|step| printable(&step.to_string())));
-    let mut gaps = Vec::new();
+    let mut gaps = if is_installed { source.risks(&inquiry.subscriptions, &layout).await? } else { Vec::new() };
     if is_installed && !source.has_triggers().await? {
         gaps.push(NO_TRIGGERS.to_owned());
     }
@@ -69,15 +70,25 @@ pub async fn other_database(
     Ok(!system.is_same_database(&saved.system))
 }
 
-pub async fn answer_inquiries(node: Node) -> Infallible {
+async fn queue_risks(node: &Node, queues: &dyn Queues, source: &str) -> Vec<String> {
+    let plan = node.plan();
+    let Some(own) = plan.captures.iter().find(|capture| capture.source == source && !capture.ending) else {
+        return Vec::new();
+    };
+    queues.risks(&own.log_queue(&node.store.installation)).await.unwrap_or_else(|fault| vec![fault.to_string()])
+}
+
+pub async fn answer_inquiries(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let mut plan = node.plan();
     loop {
         for &(id, _) in plan.inquiries.iter().filter(|(_, source)| node.scope.has_source(source)) {
-            let node = node.clone();
+            let (node, queues) = (node.clone(), queues.clone());
             // If the store fails meanwhile, control stops waiting by itself.
             tokio::spawn(async move {
                 if let Some(inquiry) = node.store.take_inquiry(id).await? {
-                    node.store.answer_inquiry(id, &inspect(&inquiry, &*node.secrets).await).await?;
+                    let mut inspection = inspect(&inquiry, &*node.secrets).await;
+                    inspection.gaps.extend(queue_risks(&node, &*queues, &inquiry.source).await);
+                    node.store.answer_inquiry(id, &inspection).await?;
                 }
                 Ok::<(), Fault>(())
             });

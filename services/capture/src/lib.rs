@@ -1,6 +1,7 @@
 //! The only service that reads a source: its log into the log queue, and its rows into load queues.
 
 mod clear;
+mod guards;
 mod inspect;
 mod load;
 mod publication;
@@ -21,13 +22,14 @@ use millrace_store::{CapturePlan, Node, Plan, Service, Work, supervise};
 pub use inspect::{inspect, other_database};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
-    let (scope, worker_node) = (node.scope.clone(), node.clone());
+    let (scope, worker_node, inquiries) =
+        (node.scope.clone(), node.clone(), inspect::answer_inquiries(node.clone(), queues.clone()));
     let list = move |plan: &Plan| -> Vec<Work> {
         plan.captures.iter().filter(|capture| scope.has_source(&capture.source)).map(work).collect()
     };
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
-        never = inspect::answer_inquiries(node.clone()) => never,
+        never = inquiries => never,
         never = node.keep_memory(|plan| stream::SOURCE_BYTES * list(plan).len()) => never,
         never = supervise(node.clone(), Service::Capture, &list, run) => never,
     }

@@ -12,6 +12,7 @@ use millrace_postgres::source::{Layout, Source, Step};
 use millrace_store::{CapturePlan, Plan, Save};
 
 use crate::{
+    guards::{self, guards},
     publication::{LOCK_RETRY, Wanted, pending, release, take},
     state::{Capture, Routed},
 };
@@ -32,6 +33,8 @@ struct Follower<'a> {
     /// The router may lack something that no trigger tells it.
     owes_routes: bool,
     marked: Option<u64>,
+    /// What `check` would find at the source has been logged.
+    is_checked: bool,
     /// The schema at the last look, while no triggers follow it.
     fingerprint: Option<String>,
     sequences: SequenceValues,
@@ -41,12 +44,24 @@ pub async fn follow(capture: &Capture, mut source: Source) -> Result<()> {
     let id = &capture.plan.id;
     source.install_triggers().await?;
     let routed = capture.lease.tables().await?.unwrap_or_default();
-    let (signalled, is_doubted, marked, fingerprint, sequences) = Default::default();
-    let mut follower =
-        Follower { capture, source, routed, signalled, is_doubted, owes_routes: true, marked, fingerprint, sequences };
+    let (signalled, is_doubted, is_checked, marked, fingerprint, sequences) = Default::default();
+    let mut follower = Follower {
+        capture,
+        source,
+        routed,
+        signalled,
+        is_doubted,
+        owes_routes: true,
+        is_checked,
+        marked,
+        fingerprint,
+        sequences,
+    };
     // A plan matters here only if it differs in one of these.
-    let relevant =
-        |plan: &Plan| plan.capture(id).map(|own| (own.marker, own.reroutes, Wanted::of(plan, id), pending(plan, id)));
+    let relevant = |plan: &Plan| {
+        let guards: Vec<_> = guards(plan, id).map(|(own, blocks)| (own.guard.clone(), blocks)).collect();
+        plan.capture(id).map(|own| (own.marker, own.reroutes, Wanted::of(plan, id), pending(plan, id), guards))
+    };
     loop {
         let plan = capture.node.plan();
         let Some(own) = plan.capture(id) else { return Ok(()) };
@@ -60,6 +75,9 @@ impl Follower<'_> {
     /// Returns when to look again.
     async fn look(&mut self, plan: &Plan, own: &CapturePlan) -> Result<Duration> {
         let (capture, wanted) = (self.capture, Wanted::of(plan, &own.id));
+        if let Some(lock) = guards::keep(capture, &mut self.source, plan, &wanted).await? {
+            return capture.report(|report| report.awaited_lock = Some(lock)).await.map(|()| MIGRATION_RETRY);
+        }
         let has_triggers = self.source.has_triggers().await?;
         let is_served = has_triggers && self.source.is_served_by_triggers().await?;
         if is_served || !has_triggers {
@@ -92,6 +110,11 @@ impl Follower<'_> {
             (None, None) => LOOK_EVERY,
         };
         capture.report(|report| report.awaited_lock = busy.or(migration).or(sequence)).await?;
+        if pause == LOOK_EVERY && !std::mem::replace(&mut self.is_checked, true) {
+            let layout = self.source.layout(&wanted.subscriptions).await?;
+            let risks = self.source.risks(&wanted.subscriptions, &layout).await?;
+            risks.iter().for_each(|risk| tracing::warn!("source {}: {risk}", own.source));
+        }
         Ok(pause)
     }
 
@@ -157,6 +180,7 @@ impl Follower<'_> {
         if is_asked && lock.is_none() {
             self.source.signal(&Signal::Marker(own.marker)).await?;
             self.marked = Some(own.marker);
+            self.capture.report(|report| report.marker = own.marker).await?;
         }
         Ok(lock.filter(|_| is_asked))
     }

@@ -1,10 +1,10 @@
 //! Operators' commands. Each changes standing orders in the store and returns a job to follow.
 
 use millrace_model::{
-    Id, Severity,
-    api::{Conflicts, Load, Numbered, PassThrough, Passthroughs, Pause, Remove, Resume, State, Streams},
+    Id,
+    api::{Conflicts, Numbered, PassThrough, Passthroughs, Pause, Remove, Resume, State, Streams},
     definitions::Kind,
-    report::{LoadOrder, Orders, Phase},
+    report::{LoadAction, Orders, Phase},
 };
 use millrace_store::{CapturePlan, Edit, Plan};
 use uuid::Uuid;
@@ -29,12 +29,21 @@ fn unknown(plan: &Plan, name: &str) -> String {
     let known: Vec<String> =
         plan.streams.iter().filter(|stream| !stream.ending).take(10).map(|stream| stream.name()).collect();
     match known.is_empty() {
+        _ if plan
+            .switchovers
+            .iter()
+            .any(|own| own.has_retired() && (own.subscription == name || own.name() == name)) =>
+        {
+            format!(
+                "{name} has ended with its switchover; to start it anew, remove its subscription and define it again"
+            )
+        }
         true => format!("there is no stream {name:?}, nor any other; define a subscription first"),
         false => format!("there is no stream {name:?}; there are {}", known.join(", ")),
     }
 }
 
-fn named(plan: &Plan, name: &str) -> Result<Vec<Id>, Error> {
+pub(crate) fn named(plan: &Plan, name: &str) -> Result<Vec<Id>, Error> {
     Some(matching(plan, Some(name))).filter(|ids| !ids.is_empty()).ok_or_else(|| Error::NotFound(unknown(plan, name)))
 }
 
@@ -43,7 +52,7 @@ pub(crate) fn check_is_one(name: &str) -> Result<(), Error> {
     name.contains('/').then_some(()).ok_or_else(refusal)
 }
 
-fn capture_of<'p>(plan: &'p mut Plan, id: &Id) -> &'p mut CapturePlan {
+pub(crate) fn capture_of<'p>(plan: &'p mut Plan, id: &Id) -> &'p mut CapturePlan {
     plan.captures.iter_mut().find(|capture| capture.id == *id).expect("the store keeps a stream's capture")
 }
 
@@ -101,6 +110,9 @@ impl Control {
     }
 
     pub async fn pause(&self, request: Pause) -> Result<Uuid, Error> {
+        if !request.tables.is_empty() {
+            return self.order_tables(&request.stream, &request.tables, LoadAction::SetAside, |_| true).await;
+        }
         let hold = |edit: &mut Edit, view: &View<'_>| {
             order(edit, view, |orders| orders.paused = true);
             Ok(())
@@ -110,6 +122,16 @@ impl Control {
     }
 
     pub async fn resume(&self, request: Resume) -> Result<Uuid, Error> {
+        if !request.tables.is_empty() {
+            if request.force || request.after.is_some() {
+                return Err(Error::Malformed(
+                    "a table is resumed by loading it, so give neither force nor after with it".into(),
+                ));
+            }
+            return self
+                .order_tables(&request.stream, &request.tables, LoadAction::Copy, |phase| phase == Phase::Aside)
+                .await;
+        }
         let mut forced = false;
         let go_on = |edit: &mut Edit, view: &View<'_>| {
             let blocking = view.apply_fault().and_then(|fault| fault.sequence).filter(|_| request.force);
@@ -151,41 +173,6 @@ impl Control {
         finish(edit, Goal::Obeyed(ids.clone()), &ids).await
     }
 
-    pub async fn load(&self, request: Load) -> Result<Uuid, Error> {
-        if request.keys.is_some() || request.filter.is_some() || request.named.is_some() {
-            return self.load_some(request).await;
-        }
-        let mut chosen = std::collections::HashMap::new();
-        for id in named(&self.store.plan().await?, &request.stream)? {
-            let tables = self.store.stream_tables(&id).await?;
-            if let Some(pattern) =
-                request.tables.iter().find(|pattern| !tables.iter().any(|table| pattern.matches(&table.table)))
-            {
-                return Err(Error::NotFound(format!(
-                    "{} carries no table {pattern}; `millrace status --json` lists its tables",
-                    request.stream
-                )));
-            }
-            let named =
-                tables.iter().filter(|table| request.tables.iter().any(|pattern| pattern.matches(&table.table)));
-            chosen.insert(id, named.map(|table| table.table.id).collect::<Vec<u32>>());
-        }
-        let mut numbers = Vec::new();
-        let reload = |edit: &mut Edit, view: &View<'_>| {
-            let tables = (!request.tables.is_empty()).then(|| chosen.remove(&view.stream.id).unwrap_or_default());
-            // The revision that the order is about to get.
-            let number = view.stream.revision + 1;
-            numbers.push((view.stream.id.clone(), number));
-            order(edit, view, |orders| orders.loads.push(LoadOrder { number, tables }));
-            let capture = capture_of(&mut edit.plan, &view.source.id);
-            capture.reroutes += u64::from(view.state() == State::Lost);
-            capture.renewals += u64::from(view.capture_fault().is_some_and(|fault| fault.severity == Severity::Lost));
-            Ok(())
-        };
-        let (edit, ids) = self.command(&request.stream, reload).await?;
-        finish(edit, Goal::Loading(numbers), &ids).await
-    }
-
     pub async fn pass_through(&self, request: PassThrough) -> Result<Uuid, Error> {
         if request.sql.trim().is_empty() || request.sql.contains('\0') {
             return Err(Error::Malformed("give one or more SQL statements, without NUL characters".into()));
@@ -221,14 +208,17 @@ impl Control {
     pub async fn remove(&self, request: Remove) -> Result<Uuid, Error> {
         let (name, overview) = (&request.subscription, self.store.overview().await?);
         let mut edit = self.store.edit().await?;
-        edit.definitions.remove(Kind::Subscription, name);
+        if edit.plan.switchovers.iter().any(|own| own.subscription == *name && own.is_under_way()) && !request.force {
+            return Err(Error::NotNow(format!("{name} is being switched over; remove it once that has ended")));
+        }
+        let was_defined = edit.definitions.remove(Kind::Subscription, name);
         derive_plan(&edit.definitions, &mut edit.plan);
         let mut ids = Vec::new();
         for stream in edit.plan.streams.iter_mut().filter(|stream| stream.subscription == *name) {
             stream.source_cleared |= request.force;
             ids.push(stream.id.clone());
         }
-        if ids.is_empty() {
+        if ids.is_empty() && !was_defined {
             let known: Vec<&str> = edit.definitions.subscriptions.keys().take(10).map(String::as_str).collect();
             let known = if known.is_empty() { "none".to_owned() } else { known.join(", ") };
             return Err(Error::NotFound(format!("there is no subscription {name:?}; those defined: {known}")));

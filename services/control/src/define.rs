@@ -8,9 +8,10 @@ use millrace_model::{
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
     report::{Inquiry, Inspection, Wish},
+    switchover::Switchover,
 };
 use millrace_rules::without_key;
-use millrace_store::{CapturePlan, Edit, Overview, Plan, StreamPlan};
+use millrace_store::{CapturePlan, Edit, Overview, Plan, Service, StreamPlan};
 use uuid::Uuid;
 
 use crate::{Control, Error, jobs::Goal};
@@ -81,7 +82,8 @@ impl Control {
             Some(Inquiry { source: source.clone(), settings, objects, subscriptions })
         });
         let inquiries: Vec<Inquiry> = inquiries.collect();
-        let answers = try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(inquiry))).await?;
+        let answers =
+            try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(Service::Capture, inquiry))).await?;
         Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
     }
 
@@ -156,13 +158,24 @@ fn current_capture(plan: &Plan, source: &str) -> Option<Id> {
 /// Brings the plan in line with valid definitions. Returns the streams that this ends.
 pub(crate) fn derive_plan(definitions: &Definitions, plan: &mut Plan) -> Vec<Id> {
     let (mut wanted, mut reselected) = (BTreeSet::new(), BTreeSet::new());
+    let is_defined = |own: &Switchover| {
+        definitions.subscriptions.get(&own.subscription).is_some_and(|it| it.destinations.contains(&own.destination))
+    };
+    plan.switchovers.retain(|own| own.is_under_way() || is_defined(own));
     for (name, subscription) in &definitions.subscriptions {
+        let is_current = |destination: &&String| {
+            !plan.switchovers.iter().any(|own| own.has_retired() && own.is_of(name, destination))
+        };
+        let destinations: Vec<&String> = subscription.destinations.iter().filter(is_current).collect();
+        if destinations.is_empty() {
+            continue;
+        }
         let capture = current_capture(plan, &subscription.source).unwrap_or_else(|| {
             let new = CapturePlan::new(&subscription.source, definitions.sources[&subscription.source].clone());
             plan.captures.push_mut(new).id.clone()
         });
         let shaping = definitions.shaping(subscription);
-        for destination in &subscription.destinations {
+        for destination in destinations {
             // A dry run has delivered nothing, so a stream that stops being one starts afresh.
             let is_it = |stream: &&mut StreamPlan| {
                 !stream.ending

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use millrace_model::{
-    Id,
-    api::{Job, JobState, State},
-    report::Phase,
+    Fault, Id,
+    api::{Job, JobResult, JobState, State},
+    compare::Compared,
 };
 use millrace_store::Overview;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Control, Error, status::View};
+use crate::{Control, Error, status::View, switchover};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,18 +26,27 @@ pub(crate) enum Goal {
     PassedThrough(Vec<Id>, u64),
     /// Each stream has taken up its request.
     Answered(Vec<(Id, u64)>),
+    /// The snapshot for this manual load is held.
+    Exported(Id, u64),
+    /// Each stream's comparison has ended.
+    Compared {
+        numbers: Vec<(Id, u64)>,
+        mends: bool,
+    },
+    /// The switchover with this guard has ended.
+    SwitchedOver(String),
     Removed(Vec<Id>),
 }
 
 /// How one stream stands towards a goal.
-enum Standing {
+pub(crate) enum Standing {
     Reached(Option<String>),
     Pending(String),
     Stopped(String),
     Failed(String),
 }
 
-fn described(view: &View<'_>) -> String {
+pub(crate) fn described(view: &View<'_>) -> String {
     let progress = view.apply.report.load.as_ref().filter(|_| view.state() == State::Loading).map(ToString::to_string);
     let why = view
         .fault()
@@ -48,10 +57,9 @@ fn described(view: &View<'_>) -> String {
 }
 
 fn caught_up(view: &View<'_>, marker: u64) -> Standing {
-    let report = &view.apply.report;
     if view.state().needs_a_person() {
         Standing::Stopped(described(view))
-    } else if view.is_reported() && report.phase == Phase::Live && report.marker >= marker {
+    } else if view.is_caught_up(marker) {
         let warnings: Vec<String> =
             view.findings(false).map(|finding| format!("{}: {finding}", view.stream.name())).collect();
         Standing::Reached((!warnings.is_empty()).then(|| warnings.join("\n")))
@@ -102,6 +110,39 @@ fn answered(view: &View<'_>, order: u64) -> Standing {
         None if view.apply_fault().is_some_and(|fault| !fault.is_passing()) => Standing::Stopped(described(view)),
         None if !view.apply.alive => no_apply(view),
         None => Standing::Pending(described(view)),
+    }
+}
+
+fn exported(view: &View<'_>, order: u64) -> Standing {
+    match view.exported(order) {
+        Some(_) => Standing::Reached(None),
+        None if view.stream.orders.by_hand.is_none_or(|own| own.number != order) => {
+            Standing::Failed("another manual load has begun meanwhile".into())
+        }
+        None if view.state().needs_a_person() && view.is_reported()
+            || view.apply_fault().is_some_and(|fault| !fault.is_passing()) =>
+        {
+            Standing::Stopped(described(view))
+        }
+        None if view.state() == State::Paused => {
+            Standing::Stopped(format!("{}; resume it, and begin again", described(view)))
+        }
+        None => Standing::Pending(described(view)),
+    }
+}
+
+fn compared(view: &View<'_>, is_pending: bool, mends: bool) -> Standing {
+    let is_halted = view.state().needs_a_person() || view.state() == State::Paused;
+    match (is_pending, is_halted, mends) {
+        // Mended tables have yet to catch up.
+        (false, false, true) if view.state() == State::Loading => Standing::Pending(described(view)),
+        (false, ..) => Standing::Reached(None),
+        (true, false, _) => Standing::Pending(format!("comparing; {}", described(view))),
+        (true, true, true) => Standing::Stopped(format!("{}\nIts rows are mended once it goes on.", described(view))),
+        (true, true, false) => Standing::Stopped(format!(
+            "{}\nOnly a stream that moves can be compared; `millrace repair` also works on a stopped one.",
+            described(view)
+        )),
     }
 }
 
@@ -156,6 +197,23 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         Goal::Answered(streams) => {
             streams.iter().map(|(id, order)| of_current(id, &|view| answered(view, *order))).collect()
         }
+        Goal::Exported(id, order) => vec![of_current(id, &|view| exported(view, *order))],
+        Goal::Compared { numbers, mends } => {
+            let is_pending = |number: &u64| overview.plan.comparisons.iter().any(|pending| pending.number == *number);
+            numbers
+                .iter()
+                .map(|(id, number)| of_current(id, &|view| compared(view, is_pending(number), *mends)))
+                .collect()
+        }
+        Goal::SwitchedOver(guard) => {
+            let own = overview.plan.switchovers.iter().find(|own| own.guard == *guard);
+            vec![
+                own.map_or(
+                    Standing::Stopped("its subscription has been removed, or switched over anew".into()),
+                    |own| switchover::standing(own, overview),
+                ),
+            ]
+        }
         Goal::Removed(streams) => streams.iter().filter_map(view).map(|view| removing(&view)).collect(),
     };
     let said = standings.into_iter().map(|standing| match standing {
@@ -173,6 +231,42 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
 }
 
 impl Control {
+    /// Adds what the job has to show.
+    async fn conclude(&self, goal: &Goal, overview: &Overview, job: &mut Job) -> Result<(), Error> {
+        match (goal, job.state) {
+            (Goal::Exported(id, order), JobState::Done) => {
+                job.result.snapshot =
+                    overview.plan.stream(id).and_then(|stream| View::new(overview, stream).exported(*order).cloned());
+            }
+            (Goal::SwitchedOver(guard), _) => {
+                let own = overview.plan.switchovers.iter().find(|own| own.guard == *guard);
+                job.result.blocked_seconds = own.and_then(|own| own.blocked_seconds());
+                job.result.reverse = own
+                    .and_then(|own| own.reverse.as_ref())
+                    .filter(|_| job.state == JobState::Done)
+                    .map(|(a, b)| format!("{a}/{b}"));
+            }
+            (Goal::Compared { numbers, .. }, JobState::Done) => {
+                let mut all = Compared::default();
+                for (id, number) in numbers {
+                    let name = overview.plan.stream(id).map(|stream| stream.name()).unwrap_or_default();
+                    match self.store.comparison_outcome(*number).await? {
+                        Ok(own) => all.add(&name, own),
+                        Err(fault) => (job.state, job.detail) = (JobState::Failed, Some(format!("{name}: {fault}"))),
+                    }
+                }
+                job.result.compared = Some(all).filter(|_| job.state == JobState::Done);
+            }
+            (Goal::Compared { numbers, mends: false }, _) => {
+                for (_, number) in numbers {
+                    self.store.end_comparison(*number, &Err(Fault::passing("it was given up")), None).await?;
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     /// Waits up to `patience` for the job to end.
     pub async fn job(&self, id: Uuid, patience: Duration) -> Result<Job, Error> {
         let (asked, mut pause) = (Instant::now(), Duration::from_millis(10));
@@ -186,8 +280,14 @@ impl Control {
             }
             let (state, mut details) = judge(&stored.goal, &overview);
             details.extend(stored.notes);
-            let job = Job { id, state, detail: (!details.is_empty()).then(|| details.join("\n")) };
+            let mut job = Job {
+                id,
+                state,
+                detail: (!details.is_empty()).then(|| details.join("\n")),
+                result: JobResult::default(),
+            };
             if state != JobState::Running {
+                self.conclude(&stored.goal, &overview, &mut job).await?;
                 self.store.end_job(&job).await?;
             }
             if state != JobState::Running || asked.elapsed() >= patience {

@@ -3,11 +3,14 @@
 mod api;
 mod check;
 mod commands;
+mod comparisons;
 mod define;
 mod error;
 mod jobs;
+mod loads;
 mod requests;
 mod status;
+mod switchover;
 
 use millrace_store::Store;
 

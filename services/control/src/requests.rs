@@ -69,11 +69,10 @@ impl Control {
         .await
     }
 
-    pub(crate) async fn load_some(&self, Load { stream, tables, keys, filter, named }: Load) -> Result<Uuid, Error> {
-        let definitions = self.store.definitions().await?;
-        // A named load may be for only one of the subscription's streams.
-        let own = named.as_ref().and_then(|name| definitions.loads.get(name)).map(|load| load.stream.clone());
-        let stream = own.filter(|own| own.split('/').next() == Some(&stream)).unwrap_or(stream);
+    pub(crate) async fn ask_for_rows(
+        &self,
+        Load { stream, tables, keys, filter, named, .. }: Load,
+    ) -> Result<Uuid, Error> {
         self.ask(Request {
             request: Asking::Load,
             stream: Some(stream),

@@ -3,9 +3,10 @@
 use millrace_model::{
     Fault, Severity,
     api::{State, Status, StreamStatus, TableStatus},
-    report::{Phase, Routed, RouterReport, SourceReport, StreamReport},
+    printable,
+    report::{Phase, Routed, RouterReport, SourceReport, StreamReport, TableReport},
 };
-use millrace_store::{CapturePlan, Overview, StreamPlan, WorkerState};
+use millrace_store::{CapturePlan, LastDiff, Overview, StreamPlan, WorkerState};
 
 use crate::{Control, Error};
 
@@ -16,6 +17,8 @@ pub(crate) struct View<'a> {
     pub capture: WorkerState<SourceReport>,
     pub router: WorkerState<RouterReport>,
     pub apply: WorkerState<StreamReport>,
+    /// A repair, or a load of some rows, has not ended.
+    is_mending: bool,
     now: i64,
 }
 
@@ -27,6 +30,7 @@ impl<'a> View<'a> {
             capture: overview.capture.get(&stream.capture).cloned().unwrap_or_default(),
             router: overview.router.get(&stream.capture).cloned().unwrap_or_default(),
             apply: overview.apply.get(&stream.id).cloned().unwrap_or_default(),
+            is_mending: overview.plan.comparisons_of(&stream.id).any(|pending| pending.mends),
             now: overview.now,
         }
     }
@@ -47,6 +51,16 @@ impl<'a> View<'a> {
     /// Whether apply has taken up the present orders and said where it stands.
     pub fn is_reported(&self) -> bool {
         self.apply.report.revision >= self.stream.revision
+    }
+
+    pub fn is_caught_up(&self, marker: u64) -> bool {
+        let report = &self.apply.report;
+        self.is_reported() && report.phase == Phase::Live && report.marker >= marker && !self.is_mending
+    }
+
+    /// The snapshot that is held for this manual load.
+    pub fn exported(&self, order: u64) -> Option<&String> {
+        self.apply.report.exported.as_ref().filter(|(own, _)| *own == order).map(|(_, name)| name)
     }
 
     /// The gravest of the faults along the stream's way.
@@ -95,6 +109,7 @@ impl<'a> View<'a> {
             Some(Severity::Setup | Severity::Blocked) => State::Stopped,
             Some(Severity::Passing) => State::Retrying,
             None if self.absent_service().is_some() || !self.is_reported() => State::Starting,
+            None if self.is_mending => State::Loading,
             None => self.apply.report.phase.into(),
         }
     }
@@ -107,7 +122,14 @@ impl<'a> View<'a> {
     pub fn waiting_for(&self) -> Option<String> {
         let absent = self.absent_service().map(|service| format!("an instance of {service} to take it up"));
         let source = &self.capture.report;
-        absent.or_else(|| {
+        let (name, order) = (self.stream.name(), self.stream.orders.by_hand);
+        let by_hand = match order.filter(|_| self.apply.report.awaits_hand) {
+            None => self.apply.report.awaits_hand.then(|| format!("`millrace load {name} --begin`")),
+            Some(order) => self
+                .exported(order.number)
+                .map(|_| format!("its tables to be copied, and `millrace load {name} --done`")),
+        };
+        absent.or(by_hand).or_else(|| {
             source.waiting_for().filter(|_| self.apply.report.phase != Phase::Live || source.awaited_lock.is_some())
         })
     }
@@ -122,8 +144,18 @@ impl<'a> View<'a> {
         Some((lag * 1000.0).round() / 1000.0)
     }
 
-    fn status(&self, tables: Vec<TableStatus>) -> StreamStatus {
-        let (report, fault) = (&self.apply.report, self.fault());
+    fn status(&self, tables: &[TableReport], last_diff: Option<LastDiff>) -> StreamStatus {
+        let (report, fault, name) = (&self.apply.report, self.fault(), self.stream.name());
+        let aside = tables.iter().filter(|table| table.phase == Phase::Aside).map(|TableReport { table, .. }| {
+            printable(&format!(
+                "{} is set aside, and takes no changes. Run `millrace resume {name} --table {}`.",
+                table.name,
+                table.name.shell_word()
+            ))
+        });
+        let differs = last_diff.iter().filter(|last| last.differences > 0).map(|LastDiff { ended_at, differences, .. }| {
+            format!("the diff of {ended_at} found differences in {differences} rows. `millrace diff {name}` lists them, and `millrace repair {name}` mends them.")
+        });
         StreamStatus {
             subscription: self.stream.subscription.clone(),
             destination: self.stream.destination.clone(),
@@ -137,9 +169,13 @@ impl<'a> View<'a> {
             error: fault.map(|fault| fault.to_string()),
             waiting_for: self.waiting_for(),
             load: report.load.clone(),
-            tables,
+            tables: tables
+                .iter()
+                .map(|table| TableStatus { table: table.table.name.to_string(), state: table.phase.into() })
+                .collect(),
             dry_run: self.stream.shaping.dry_run.then(|| report.counts.unwrap_or_default()),
-            warnings: self.findings(false).chain(&report.notes).cloned().collect(),
+            warnings: self.findings(false).chain(&report.notes).cloned().chain(aside).chain(differs).collect(),
+            differences: last_diff.as_ref().map(|last| last.differences),
         }
     }
 
@@ -169,10 +205,8 @@ impl Control {
                 status.removing.push(view.removal());
                 continue;
             }
-            let tables = self.store.stream_tables(&view.stream.id).await?.into_iter();
-            let tables =
-                tables.map(|table| TableStatus { table: table.table.name.to_string(), state: table.phase.into() });
-            status.streams.push(view.status(tables.collect()));
+            let id = &view.stream.id;
+            status.streams.push(view.status(&self.store.stream_tables(id).await?, self.store.last_diff(id).await?));
         }
         Ok(status)
     }

@@ -16,7 +16,9 @@ pub async fn finish(store: &Store, queues: Option<&dyn Queues>, plan: &Plan, cap
         return Ok(());
     }
     let mut names: Vec<String> = cleared(plan, capture)
-        .flat_map(|stream| [stream.stream_queue(installation), stream.load_queue(installation)])
+        .flat_map(|stream| {
+            [stream.stream_queue(installation), stream.load_queue(installation), stream.comparison_queue(installation)]
+        })
         .collect();
     if let Some(own) = plan.capture(capture).filter(|own| own.ending && ids.len() == plan.streams_of(capture).count()) {
         names.push(own.log_queue(installation));

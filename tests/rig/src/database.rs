@@ -34,6 +34,11 @@ impl Postgres {
         Self(Arc::new(Server::start("postgres", settings)))
     }
 
+    /// Whatever `PG` says. It is still driven by that version's programs.
+    pub fn of_version(major: &str, settings: &[&str]) -> Self {
+        Self(Arc::new(Server::start_with("postgres", settings, &[("PG", major)])))
+    }
+
     /// As `server_version_num` has it, without the minor version.
     pub fn major_version(&self) -> u32 {
         self.existing("postgres").sql("SHOW server_version_num").parse::<u32>().unwrap() / 10_000

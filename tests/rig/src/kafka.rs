@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rdkafka::{
     ClientConfig, Message, Offset, TopicPartitionList,
+    admin::{AdminClient, AdminOptions, AlterConfig, ResourceSpecifier},
     consumer::{BaseConsumer, Consumer},
     error::KafkaError,
     message::{BorrowedMessage, Headers},
@@ -102,6 +103,17 @@ impl Kafka {
                 .any(|it| it.leader() >= 0)
         };
         crate::until("the topic is there", has_leader);
+    }
+
+    /// Its other settings go back to the broker's, but for those that keep messages.
+    pub fn configure(&self, topic: &str, name: &str, value: &str) {
+        let admin: AdminClient<_> = self.client().create().unwrap();
+        let settings = AlterConfig::new(ResourceSpecifier::Topic(topic)).set("retention.ms", "-1").set(name, value);
+        let mut altering = std::pin::pin!(admin.alter_configs([&settings], &AdminOptions::new()));
+        let mut context = std::task::Context::from_waker(std::task::Waker::noop());
+        let done =
+            || if let std::task::Poll::Ready(done) = altering.as_mut().poll(&mut context) { Some(done) } else { None };
+        until_some("the topic is altered", done).unwrap().remove(0).unwrap();
     }
 
     /// To the first partition of a topic that exists.

@@ -35,7 +35,12 @@ pub struct Server {
 
 impl Server {
     pub fn start(kind: &str, arguments: &[&str]) -> Self {
+        Self::start_with(kind, arguments, &[])
+    }
+
+    pub fn start_with(kind: &str, arguments: &[&str], variables: &[(&str, &str)]) -> Self {
         let mut command = Command::new(repository().join("scripts/server"));
+        command.envs(variables.iter().copied());
         let mut script =
             command.arg(kind).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();

@@ -2,6 +2,7 @@
 
 mod client;
 mod jobs;
+mod results;
 mod show;
 
 use std::path::Path;
@@ -62,11 +63,12 @@ pub async fn run(args: &ClientArgs, command: Operate) -> Outcome {
         Operate::Wait { stream, timeout } => {
             conclude(jobs::wait(&client, Streams { stream }, timeout).await?, json, "")
         }
-        Operate::Pause { stream } => {
-            order(&client, json, "pause", &format!("paused {stream}"), api::Pause { stream }).await
+        Operate::Pause { stream, tables } => {
+            order(&client, json, "pause", &format!("paused {stream}"), api::Pause { stream, tables }).await
         }
-        Operate::Resume { stream, force, after } => {
-            order(&client, json, "resume", &format!("resumed {stream}"), api::Resume { stream, force, after }).await
+        Operate::Resume { stream, force, after, tables } => {
+            order(&client, json, "resume", &format!("resumed {stream}"), api::Resume { stream, force, after, tables })
+                .await
         }
         Operate::Skip { stream, sequence } => {
             order(
@@ -82,16 +84,17 @@ pub async fn run(args: &ClientArgs, command: Operate) -> Outcome {
             let done = format!("resent transaction {sequence} of {stream}");
             order(&client, json, "resend", &done, api::Numbered { stream, sequence }).await
         }
-        Operate::Load { stream, tables, keys, filter, named } => {
+        Operate::Load { stream, tables, keys, filter, named, begin, done } => {
             let keys = Some(keys).filter(|keys| !keys.is_empty());
-            order(
-                &client,
-                json,
-                "load",
-                &format!("loading {stream}"),
-                api::Load { stream, tables, keys, filter, named },
-            )
-            .await
+            results::load(&client, json, api::Load { stream, tables, keys, filter, named, begin, done }).await
+        }
+        Operate::Diff { stream, tables } => results::diff(&client, json, api::Diff { stream, tables }).await,
+        Operate::Repair { stream, tables, dry_run, source } => {
+            results::repair(&client, json, api::Repair { stream, tables, dry_run, source }).await
+        }
+        Operate::Switchover { stream, reverse, timeout } => {
+            let timeout = timeout.map(|timeout| timeout.as_secs_f64());
+            results::switch_over(&client, json, api::SwitchOver { stream, reverse, timeout }).await
         }
     }
 }
@@ -113,8 +116,12 @@ fn answer<T: serde::Serialize>(value: &T, json: bool, as_text: impl FnOnce(&T)) 
 }
 
 async fn order(client: &Client, json: bool, route: &str, done: &str, request: impl serde::Serialize) -> Outcome {
+    conclude(run_job(client, route, request).await?, json, done)
+}
+
+async fn run_job(client: &Client, route: &str, request: impl serde::Serialize) -> Outcome<Job> {
     let job: Job = client.call(client.post(route, &request)).await?;
-    conclude(jobs::follow(client, job.id, None).await?, json, done)
+    jobs::follow(client, job.id, None).await
 }
 
 async fn define(client: &Client, path: &Path, options: DefineOptions, json: bool) -> Outcome {

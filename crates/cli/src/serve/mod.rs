@@ -115,7 +115,11 @@ pub async fn run_services(
             };
         }
     }
-    let api = services.contains(&ServiceName::Control).then(|| Control::new(store).routes());
+    let api = services.contains(&ServiceName::Control).then(|| {
+        let control = Control::new(store);
+        tokio::spawn(control.clone().drive_switchovers());
+        control.routes()
+    });
     tokio::select! {
         Some(Err(error)) = tasks.join_next() => Err(Failure::could_not(format!("a service has died: {error}"))),
         Some(outcome) = futures_util::future::OptionFuture::from(front.map(|front| front.serve(api))) => outcome,

@@ -183,7 +183,7 @@ impl Debezium {
     fn send_event(&mut self, table: &Prepared, event: Event<'_>, lsn: Lsn, out: &mut Records) -> usize {
         let (mut key, mut value) = (std::mem::take(&mut self.key), std::mem::take(&mut self.value));
         let end = self.wrap(&table.key_schema, &mut key);
-        key.extend([event.key, end].into_iter().flatten());
+        [event.key, end].iter().for_each(|part| key.extend_from_slice(part));
         self.wrap(if event.after.is_some() { &table.value_schema } else { &table.removal_schema }, &mut value);
         let row = |row: Option<&[Value<'_>]>, value: &mut Vec<u8>| match row {
             Some(row) => table.write_row(row, value),

@@ -28,6 +28,12 @@ impl Source {
         let forms = format!("write its URL as {POSTGRES}, or as kafka://HOST:PORT");
         needs(self.url.is_postgres() || self.url.brokers().is_some(), "url", &forms)?;
         needs(!is_kafka || self.topic.is_some(), "url", "name the topic to read, as topic = \"shop\"")?;
+        needs(
+            self.load_rate.is_none_or(|rate| rate.0 >= 100_000),
+            "load_rate",
+            "load_rate is at least \"100 kB\" a second",
+        )?;
+        only_for(self, !is_kafka, &["load_readers", "load_rate"], "a database")?;
         only_for(self, is_kafka, &["topic", "options", "subscription", "skip_offsets"], "a kafka:// source")
     }
 }
@@ -62,6 +68,8 @@ impl Destination {
             "a heartbeat is at least 100ms apart",
         )?;
         only_for(self, url.is_kafka(), &["topic", "options"], "a kafka:// destination")?;
+        needs(self.diff_every.is_none_or(|every| every.0.as_secs() >= 1), "diff_every", "diffs are at least 1s apart")?;
+        only_for(self, url.is_postgres(), &["diff_every"], "a database")?;
         only_for(self, url.is_file(), &["max_file_bytes"], "a file: destination")?;
         only_for(self, self.is_for_consumers(), &["format", "max_message_bytes", "heartbeat"], "topics and files")?;
         // The other formats have one partition and no schemas, so saying these does no harm.

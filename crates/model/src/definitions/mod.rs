@@ -68,6 +68,12 @@ pub struct Source {
     pub subscription: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub skip_offsets: Vec<u64>,
+    /// Connections for each load or comparison.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub load_readers: Agents,
+    /// Bytes a second, for all of them together.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub load_rate: Option<Size>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +89,8 @@ pub struct Destination {
     pub on_conflict: OnConflict,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ddl: Ddl,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub diff_every: Option<Interval>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub resend_window: ResendWindow,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -148,7 +156,7 @@ pub enum OnConflict {
     Ignore,
 }
 
-/// How many connections may write one stream side by side.
+/// How many connections may work side by side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Agents(u8);
 
@@ -169,8 +177,7 @@ impl Default for Agents {
 impl<'de> Deserialize<'de> for Agents {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let number = u8::deserialize(deserializer).ok().filter(|number| (1..=Self::MOST).contains(number));
-        let wrong =
-            || D::Error::custom(format!("write agents as a whole number from 1 to {}, without quotes", Self::MOST));
+        let wrong = || D::Error::custom(format!("write a whole number from 1 to {}, without quotes", Self::MOST));
         number.map(Self).ok_or_else(wrong)
     }
 }
@@ -181,6 +188,8 @@ impl<'de> Deserialize<'de> for Agents {
 pub enum LoadMode {
     #[default]
     Auto,
+    /// An operator copies its first tables.
+    Manual,
     /// The destination has them, or does not need them.
     None,
 }

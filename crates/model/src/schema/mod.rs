@@ -99,6 +99,9 @@ pub struct LoadedTable {
     /// Those that are not generated. `None` for a partitioned table.
     pub columns: Option<Vec<String>>,
     pub estimated_rows: u64,
+    /// The rows of its earlier blocks do not come, since an earlier attempt has brought them.
+    #[serde(default)]
+    pub from_block: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -182,6 +182,24 @@ impl Session {
         Ok(true)
     }
 
+    /// Hands out the rows of a COPY that have arrived, waiting for at least one message. False once it has ended.
+    pub async fn copy_out(&mut self, mut take: impl FnMut(&[u8])) -> Result<bool, DbError> {
+        self.whole_message().await?;
+        while let Some((tag, length)) = self.buffered()? {
+            if tag == COPY_DATA {
+                take(&self.input[5..length]);
+                self.input.advance(length);
+                continue;
+            }
+            match Message::parse(&mut self.input)? {
+                Some(Message::ErrorResponse(body)) => return Err(server_error(&body)),
+                Some(Message::ReadyForQuery(_)) => return Ok(false),
+                _ => {}
+            }
+        }
+        Ok(true)
+    }
+
     pub fn has_message(&self) -> bool {
         !matches!(self.buffered(), Ok(None))
     }

@@ -1,8 +1,11 @@
 //! Millrace's own objects at a source: a slot, a publication and a signal table, all of one name.
 
+mod guard;
 mod layout;
 mod prerequisites;
 mod publish;
+mod reader;
+mod risks;
 mod schema;
 mod snapshot;
 mod teardown;
@@ -11,12 +14,16 @@ use millrace_model::{Lsn, Result, Route, Signal, quote_identifier, report::Wish}
 use serde::Deserialize;
 use sqlx::{AssertSqlSafe, PgConnection};
 
+pub use guard::GUARD;
 pub use layout::{Layout, Step};
 pub use publish::Outcome;
+pub use reader::Reader;
 pub use schema::triggers_sql;
-pub use snapshot::Snapshot;
+pub use snapshot::{Snapshot, SourceTable};
 pub use teardown::detach;
 
+pub(crate) use guard::{LET_THROUGH, open_sql};
+pub(crate) use schema::MEANING;
 use schema::ROUTES_LOCK;
 
 use crate::{
@@ -184,19 +191,16 @@ impl Source {
         }))
     }
 
-    /// Whether a session waits for a lock that the backend `pid` holds.
-    pub async fn is_blocked_by(&mut self, pid: i32) -> Result<bool> {
+    /// Ends these backends if a session waits for a lock that one of them holds, and says so.
+    pub async fn end_if_in_the_way(&mut self, pids: &[i32]) -> Result<bool> {
         sqlx::query_scalar(
-            "SELECT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND $1 = ANY (pg_blocking_pids(pid)))",
+            "SELECT count(pg_terminate_backend(own)) > 0 FROM unnest($1) own
+             WHERE EXISTS (SELECT FROM pg_locks WHERE NOT granted AND $1 && pg_blocking_pids(pid))",
         )
-        .bind(pid)
+        .bind(pids)
         .fetch_one(&mut self.connection)
         .await
         .doing("look for blocked sessions")
-    }
-
-    pub async fn end_session(&mut self, pid: i32) -> Result<()> {
-        run(&mut self.connection, &format!("SELECT pg_terminate_backend({pid})")).await.doing("end a load's session")
     }
 
     async fn scalar<T>(&mut self, query: &str, doing: &str) -> Result<T>

@@ -96,6 +96,7 @@ pub async fn detach(server: &Server, mut waiting: impl FnMut(&str)) -> Result<(V
     );
     let found: Vec<String> = source.scalar(&query, "look for Millrace's objects").await?;
     let mut notes = Vec::new();
+    source.allow_writes(None).await?;
     for objects in &found {
         source.objects = objects.clone();
         // A busy table must not keep the next slot alive; the loop below comes back to it.

@@ -2,7 +2,8 @@
 
 use bytes::Bytes;
 use futures_util::SinkExt;
-use millrace_model::{Fault, Result, TableName};
+use millrace_model::{Fault, Result, TableName, quote_identifier};
+use millrace_schedule::TableRows;
 use tokio_postgres::Statement;
 
 use super::{Target, schema::own_rows, write::rejection};
@@ -30,22 +31,36 @@ impl Target {
         Ok(sink.finish().await?)
     }
 
-    pub(super) async fn copy_for_load(
-        &mut self,
-        table: &TableName,
-        columns: &[String],
-        rows: Vec<Bytes>,
-    ) -> Result<()> {
-        self.begin().await?;
-        let copying = async {
-            let statement =
-                self.client.prepare(&format!("COPY {}{} FROM STDIN", table.sql(), column_list(columns))).await?;
-            self.copy_in(&statement, rows).await
-        };
-        copying.await.map(drop).map_err(|error| {
-            let fault = rejection(&error, &format!("load {table}"));
-            Fault { remedy: format!("{} Then run `millrace resume {}`.", fault.remedy, self.stream.name), ..fault }
-        })
+    pub(super) async fn copy_for_load(&mut self, rows: Vec<TableRows>) -> Result<()> {
+        for own in rows {
+            self.begin().await?;
+            let doing = format!("load {}", own.table);
+            self.copy_rows(own).await.map_err(|error| {
+                let fault = rejection(&error, &doing);
+                Fault { remedy: format!("{} Then run `millrace resume {}`.", fault.remedy, self.stream.name), ..fault }
+            })?;
+        }
+        Ok(())
+    }
+
+    async fn copy_rows(&self, TableRows { table, columns, may_repeat, chunks }: TableRows) -> Result<(), DbError> {
+        const COMING: &str = "pg_temp.millrace_coming";
+        let (name, listed) = (table.sql(), column_list(&columns));
+        if !(may_repeat && self.describe(&table).await?.is_some_and(|found| found.unique_count > 0)) {
+            return self
+                .copy_in(&self.client.prepare(&format!("COPY {name}{listed} FROM STDIN")).await?, chunks)
+                .await
+                .map(drop);
+        }
+        let columns = list(columns.iter().map(|name| quote_identifier(name)), ", ");
+        self.client
+            .batch_execute(&format!("CREATE TEMP TABLE {COMING} AS SELECT {columns} FROM {name} WITH NO DATA"))
+            .await?;
+        self.copy_in(&self.client.prepare(&format!("COPY {COMING} FROM STDIN")).await?, chunks).await?;
+        let insert = format!(
+            "INSERT INTO {name}{listed} OVERRIDING SYSTEM VALUE TABLE {COMING} ON CONFLICT DO NOTHING; DROP TABLE {COMING}"
+        );
+        Ok(self.client.batch_execute(&insert).await?)
     }
 
     pub(super) async fn clear_for_load(&mut self, table: &TableName, replace: bool) -> Result<()> {
@@ -67,7 +82,7 @@ impl Target {
             .is_empty())
     }
 
-    fn own_rows(&self) -> String {
+    pub(super) fn own_rows(&self) -> String {
         self.stream.origin.as_ref().map_or("true".into(), own_rows)
     }
 

@@ -128,6 +128,21 @@ impl Target {
         committed
     }
 
+    /// Commits work that the ledger does not cover yet, unless a newer epoch has claimed the stream.
+    /// The ledger's next synced commit makes it durable.
+    pub(super) async fn commit_beside_ledger(&mut self) -> Result<()> {
+        let sql = format!(
+            "SELECT 1 FROM millrace.done WHERE stream = {} AND epoch = {} FOR SHARE; SET LOCAL synchronous_commit = off",
+            literal(self.stream.id.as_str()),
+            self.epoch
+        );
+        self.begin().await?;
+        if self.text_rows(&sql).await.doing("read the done-message table")?.is_empty() {
+            return Err(superseded());
+        }
+        self.end_transaction().await
+    }
+
     fn table_saves(&self, ledger: &Ledger) -> String {
         let stream = literal(self.stream.id.as_str());
         let saves = ledger.unsaved().map(|(id, entry)| match entry {

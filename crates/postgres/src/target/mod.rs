@@ -7,15 +7,19 @@
 //! Queue offsets cannot serve, because they commit separately.
 
 mod catalog;
+mod check;
+mod compare;
 mod copy;
 mod done;
 mod exact;
 mod fast;
 mod guessed;
+mod helpers;
 mod passthrough;
 mod plan;
 mod plans;
 mod schema;
+pub mod switchover;
 mod transaction;
 mod write;
 
@@ -25,23 +29,25 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use foldhash::HashMap;
 use futures_util::future::join3;
 use millrace_model::{
     Change, Id, Position, Result, Selection, TableName, TableRef,
     binding::Origin,
+    compare::Comparison,
     definitions::{DdlRules, OnConflict},
     schema::{Description, SchemaChange, SequenceValues},
 };
 use millrace_schedule::{
-    Altered, Build, Consent, Durability, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, dependencies::Orders,
+    Altered, Build, Consent, Durability, Examiner, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, TableRows,
+    dependencies::Orders,
 };
 use tokio_postgres::{Client, Statement};
 
 use crate::{
     Explain, Server,
     error::{DbError, INSUFFICIENT_PRIVILEGE},
+    source::LET_THROUGH,
     sql::session_name,
 };
 
@@ -58,11 +64,18 @@ pub struct TargetStream {
     pub origin: Option<Origin>,
     /// Its source is a topic, which knows only built-in types, or none.
     pub relayed: bool,
+    /// It is a switchover's opposite stream.
+    pub reverses: bool,
+    pub agents: usize,
 }
 
 impl TargetStream {
     fn work(&self) -> String {
         format!("millrace_apply_{}", self.id)
+    }
+
+    fn session(&self) -> String {
+        format!("{SESSION}; SET {LET_THROUGH} = {}", if self.reverses { "on" } else { "off" })
     }
 }
 
@@ -82,6 +95,10 @@ pub struct Target {
     move_done_row: Option<Statement>,
     version: Statement,
     plans: HashMap<u32, plans::Planned>,
+    /// Opened for a load's first large rows.
+    copiers: Option<Vec<Target>>,
+    /// It makes pending objects, as others do beside it.
+    is_builder: bool,
 }
 
 const SESSION: &str = "
@@ -107,7 +124,7 @@ impl Target {
         let client = server.pipeline(&session_name(&stream.work(), epoch)).await?;
         const DOING: &str = "set up a session at the destination";
         let (session, replica, version) = join3(
-            client.batch_execute(SESSION),
+            client.batch_execute(&stream.session()),
             client.batch_execute("SET session_replication_role = replica"),
             plans::prepare_version(&client),
         )
@@ -139,6 +156,8 @@ impl Target {
             move_done_row,
             version,
             plans,
+            copiers: None,
+            is_builder: false,
         };
         target.schema_changed().await?;
         Ok(target)
@@ -207,8 +226,25 @@ impl Sink for Target {
         self.clear_for_load(table, replace).await
     }
 
-    async fn copy(&mut self, table: &TableName, columns: &[String], rows: Vec<Bytes>) -> Result<()> {
-        self.copy_for_load(table, columns, rows).await
+    async fn copy(&mut self, rows: Vec<TableRows>, may_commit: bool) -> Result<()> {
+        self.copy_side_by_side(rows, may_commit).await
+    }
+
+    async fn untie(&mut self, tables: &[&TableRef], position: Position) -> Result<()> {
+        if self.replica {
+            Ok(())
+        } else {
+            self.untie_tables(&tables.iter().map(|table| table.target()).collect::<Vec<_>>(), position).await
+        }
+    }
+
+    async fn examine(&mut self, tables: &[&TableRef], asked: &Comparison) -> Result<Box<dyn Examiner>> {
+        let own = Self::connect(self.server.clone(), self.stream.clone(), self.epoch).await?;
+        Ok(Box::new(compare::Comparer::open(own, tables, asked).await?))
+    }
+
+    async fn check(&mut self, tables: &[TableRef]) -> Result<Vec<String>> {
+        self.check_tables(tables).await
     }
 
     fn build(&mut self, table: &TableRef, snapshot: Position) -> Build {
@@ -217,6 +253,7 @@ impl Sink for Target {
     }
 
     async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+        self.copiers = None;
         self.finish_tables(ledger).await
     }
 

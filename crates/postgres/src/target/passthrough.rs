@@ -2,7 +2,7 @@
 
 use millrace_model::Result;
 
-use super::{SESSION, Target, schema::statement_fault};
+use super::{Target, schema::statement_fault};
 use crate::{
     Explain,
     sql::{PIN_SETTINGS, literal},
@@ -23,7 +23,8 @@ impl Target {
         self.client.batch_execute(&block).await.map_err(|error| statement_fault(&error.into(), sql, remedy))?;
         // It may have changed any setting.
         let after = format!(
-            "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; {PIN_SETTINGS}; {SESSION}; {}",
+            "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; {PIN_SETTINGS}; {}; {}",
+            self.stream.session(),
             role("replica")
         );
         self.client.batch_execute(&after).await.doing(DOING)?;

@@ -2,7 +2,7 @@
 
 use millrace_model::{
     Position,
-    report::{LoadOrder, Phase},
+    report::{LoadAction, LoadOrder, Phase},
     schema::LoadedTable,
 };
 
@@ -24,6 +24,7 @@ impl Ledger {
         for id in &ids {
             let entry = self.edit(*id);
             (entry.flows, entry.partial, entry.keys) = (false, false, None);
+            (entry.blocks_done, entry.mixed, entry.by_hand) = (0, false, false);
         }
         self.ask_for(ids);
     }
@@ -50,7 +51,8 @@ impl Ledger {
         let request = self.progress.request;
         for id in ids {
             let entry = self.edit(id);
-            (entry.stage, entry.request, entry.rows) = (Stage::Wanted, request, 0);
+            (entry.stage, entry.request) = (Stage::Wanted, request);
+            entry.rows = if entry.blocks_done > 0 { entry.rows } else { 0 };
         }
     }
 
@@ -61,18 +63,35 @@ impl Ledger {
         }
     }
 
-    /// Carries out the orders that are new, once the tables are known.
-    pub fn obey(&mut self, orders: &[LoadOrder]) {
+    /// Carries out the orders that are new, once the tables are known. Returns the tables that they set aside.
+    pub fn obey(&mut self, orders: &[LoadOrder]) -> Vec<u32> {
+        let mut aside = Vec::new();
         for order in orders {
             if !self.progress.routed || order.number <= self.progress.load_order {
                 continue;
             }
             let ids = self.ids(|entry| order.tables.as_ref().is_none_or(|ids| ids.contains(&entry.table.id)));
-            ids.iter().for_each(|id| self.edit(*id).replace = true);
-            self.reload(ids);
-            self.describe_again(Position::default());
+            if order.action == LoadAction::SetAside {
+                self.want_nothing(&ids);
+                aside.extend(ids);
+            } else {
+                self.reload(ids.clone());
+                for id in ids {
+                    let entry = self.edit(id);
+                    (entry.replace, entry.by_hand) = (true, order.action == LoadAction::AwaitHand);
+                }
+                self.describe_again(Position::default());
+            }
             self.progress.load_order = order.number;
             self.forget_mended_loss();
+        }
+        aside
+    }
+
+    fn want_nothing(&mut self, ids: &[u32]) {
+        for id in ids {
+            let entry = self.edit(*id);
+            *entry = TableEntry { replace: entry.replace, ..TableEntry::new(entry.table.clone(), Stage::Aside) };
         }
     }
 
@@ -86,38 +105,43 @@ impl Ledger {
     }
 
     /// Those of the `offered` tables that this attempt is to load.
-    pub fn takers(&self, attempt: u64, request: u64, snapshot: Position, offered: &[u32]) -> Vec<&TableEntry> {
+    pub fn takers(&self, attempt: u64, request: u64, snapshot: Position, offered: &[LoadedTable]) -> Vec<&TableEntry> {
         let takes = |entry: &&TableEntry| match &entry.stage {
             Stage::Wanted => entry.request <= request,
             Stage::Copying(copying) => copying.attempt < attempt,
             _ => false,
         };
         let usable = offered.iter().filter(|_| snapshot >= self.progress.intact_from);
-        usable.filter_map(|id| self.table(*id)).filter(takes).collect()
+        let fitting = |table: &LoadedTable| {
+            self.table(table.id).filter(|entry| [0, entry.blocks_done].contains(&table.from_block))
+        };
+        usable.filter_map(fitting).filter(takes).collect()
     }
 
     pub fn start_copy(&mut self, table: &LoadedTable, attempt: u64, snapshot: Position) {
-        let columns = table.columns.clone();
-        let entry = self.edit(table.id);
-        entry.stage = Stage::Copying(Copying { attempt, snapshot, columns, cleared: false });
+        let (columns, goes_on, entry) = (table.columns.clone(), table.from_block > 0, self.edit(table.id));
+        let earlier_rows = if goes_on { entry.rows } else { 0 };
+        entry.stage = Stage::Copying(Copying { attempt, snapshot, columns, cleared: goes_on, earlier_rows });
         entry.table.name = table.name.clone();
-        (entry.rows, entry.estimated_rows) = (0, table.estimated_rows);
+        (entry.rows, entry.estimated_rows) = (earlier_rows, table.estimated_rows);
+        (entry.blocks_done, entry.mixed) = (table.from_block, goes_on);
     }
 
     /// Counts a chunk that follows `before` rows. After a hole, the table is asked for again.
-    pub fn chunk(&mut self, table: u32, attempt: u64, before: u64, count: u64) -> Chunk {
-        let Some(TableEntry { stage: Stage::Copying(copying), rows, replace, .. }) = self.tables.get_mut(&table) else {
-            return Chunk::Drop;
-        };
-        if copying.attempt != attempt || before < *rows {
+    pub fn chunk(&mut self, table: u32, attempt: u64, before: u64, count: u64, blocks_done: u32) -> Chunk {
+        let Some(entry) = self.tables.get_mut(&table) else { return Chunk::Drop };
+        let Stage::Copying(copying) = &mut entry.stage else { return Chunk::Drop };
+        let due = entry.rows - copying.earlier_rows;
+        if copying.attempt != attempt || before < due {
             return Chunk::Drop;
         }
-        if before > *rows {
+        if before > due {
             self.ask_for(vec![table]);
             return Chunk::Drop;
         }
-        let clear = (!copying.cleared).then_some(*replace);
-        (copying.cleared, *replace, *rows) = (true, true, rows.saturating_add(count));
+        let clear = (!copying.cleared).then_some(entry.replace);
+        (copying.cleared, entry.replace, entry.rows) = (true, true, entry.rows.saturating_add(count));
+        entry.blocks_done = if self.terms.mends { blocks_done } else { 0 };
         self.unsaved.insert(table);
         Chunk::Take { clear }
     }
@@ -127,7 +151,8 @@ impl Ledger {
         if let Some(Stage::Copying(Copying { snapshot, .. })) = self.table(table).map(|entry| entry.stage.clone()) {
             let stage = if self.loads_in_place() { Stage::Live } else { Stage::Building(snapshot) };
             let entry = self.edit(table);
-            (entry.stage, entry.estimated_rows) = (stage, entry.rows);
+            (entry.stage, entry.estimated_rows) = (if entry.mixed { Stage::Mixed } else { stage }, entry.rows);
+            entry.blocks_done = 0;
             (entry.flows, entry.partial, entry.keys) = (false, false, None);
         }
     }
@@ -140,20 +165,16 @@ impl Ledger {
         self.ask_for(self.ids(|entry| entry.stage.awaits_rows() && entry.request <= request));
     }
 
-    /// With its snapshot.
-    pub fn next_to_build(&self) -> Option<(&TableEntry, Position)> {
-        let building = |entry| {
-            if let &TableEntry { stage: Stage::Building(snapshot), .. } = entry {
-                Some((entry, snapshot))
-            } else {
-                None
-            }
-        };
-        self.progress.unfinished.then(|| self.tables().find_map(building))?
+    /// With their snapshots.
+    pub fn to_build(&self) -> impl Iterator<Item = (&TableEntry, Position)> {
+        let unfinished = self.progress.unfinished.then(|| self.tables()).into_iter().flatten();
+        unfinished.filter_map(
+            |entry| if let Stage::Building(snapshot) = entry.stage { Some((entry, snapshot)) } else { None },
+        )
     }
 
-    pub fn built(&mut self, table: u32) {
-        if let Some(&Stage::Building(snapshot)) = self.table(table).map(|entry| &entry.stage) {
+    pub fn built(&mut self, table: u32, snapshot: Position) {
+        if self.table(table).is_some_and(|entry| entry.stage == Stage::Building(snapshot)) {
             self.edit(table).stage = Stage::Built(snapshot);
         }
     }
@@ -165,6 +186,7 @@ impl Ledger {
             return false;
         }
         self.turn_live();
+        self.trust_copies();
         let busy = self.any(|stage| stage.phase() == Phase::Loading && !matches!(stage, Stage::Built(_)));
         let Some(held) = self.progress.held.take_if(|_| !busy) else { return false };
         for id in self.ids(|entry| matches!(entry.stage, Stage::Built(_))) {
@@ -177,6 +199,7 @@ impl Ledger {
             self.progress.replay = Some(held);
         }
         self.turn_live();
+        self.trust_copies();
         missed
     }
 
@@ -195,7 +218,7 @@ impl Ledger {
     pub fn ready_to_finish(&self) -> bool {
         self.progress.unfinished
             && !self.progress.stale
-            && !self.any(|stage| !matches!(stage, Stage::Live | Stage::Aside))
+            && self.tables().all(|entry| matches!(entry.stage, Stage::Live | Stage::Aside) && !entry.by_hand)
     }
 
     pub fn finished(&mut self) {

@@ -10,6 +10,7 @@
 
 mod consumers;
 mod load;
+mod mend;
 mod schema;
 mod start;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
     After, Cursor, Position, Shape, Signal, TableRef,
+    definitions::LoadMode,
     report::{Counts, Phase},
     schema::SequenceValues,
 };
@@ -75,6 +77,8 @@ pub struct Progress {
     /// The last `resume --after` carried out, and its point until that has been passed.
     after_order: u64,
     after: Option<After>,
+    /// The marker by which tables that were copied by hand had been copied.
+    copied_before: u64,
     pub dialogue: consumers::Dialogue,
 }
 
@@ -87,6 +91,10 @@ pub struct Terms {
     pub relayed: bool,
     /// New tables begin without a load.
     pub unloaded: bool,
+    /// How its first tables come by their rows.
+    pub first_load: LoadMode,
+    /// The destination can be compared with the source, and mended.
+    pub mends: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -283,7 +291,8 @@ impl Ledger {
                 }
             }
         }
-        let is_taken_over = !std::mem::replace(&mut self.progress.routed, true) && self.progress.after.is_some();
+        let is_first = !std::mem::replace(&mut self.progress.routed, true);
+        let is_taken_over = is_first && (self.progress.after.is_some() || self.terms.first_load == LoadMode::None);
         self.allow_replacing_own(&reruled);
         if !added.is_empty() || !reruled.is_empty() {
             self.describe_again(self.progress.done.at);
@@ -292,7 +301,10 @@ impl Ledger {
         if (self.terms.unloaded || is_taken_over) && !added.is_empty() {
             self.take_as_loaded(&std::mem::take(&mut added));
         }
-        self.want([added, reruled].concat());
+        self.want([&added[..], &reruled].concat());
+        if is_first && self.terms.first_load == LoadMode::Manual {
+            added.into_iter().for_each(|id| self.edit(id).by_hand = true);
+        }
         self.forget_mended_loss();
         self.describe_if_never();
     }

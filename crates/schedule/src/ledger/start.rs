@@ -8,7 +8,10 @@ use crate::Stage;
 impl Ledger {
     /// Takes these tables as they are at the destination.
     pub(super) fn take_as_loaded(&mut self, ids: &[u32]) {
-        ids.iter().for_each(|id| self.edit(*id).stage = Stage::Live);
+        for id in ids {
+            let entry = self.edit(*id);
+            (entry.stage, entry.by_hand) = (Stage::Live, false);
+        }
         self.progress.lacks_forms |= !ids.is_empty() && !self.terms.relayed;
         self.describe_again(self.progress.done.at);
     }

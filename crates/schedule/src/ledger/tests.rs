@@ -21,20 +21,23 @@ fn routed(ids: &[u32]) -> Ledger {
     ledger
 }
 
+fn offer(id: u32, from_block: u32) -> [LoadedTable; 1] {
+    [LoadedTable { id, name: name(id), columns: Some(vec![]), estimated_rows: 0, from_block }]
+}
+
 fn start(ledger: &mut Ledger, id: u32, attempt: u64, snapshot: u64) {
-    let table = LoadedTable { id, name: name(id), columns: Some(vec![]), estimated_rows: 0 };
     ledger.described();
-    ledger.start_copy(&table, attempt, at(snapshot));
+    ledger.start_copy(&offer(id, 0)[0], attempt, at(snapshot));
 }
 
 fn load(ledger: &mut Ledger, id: u32, snapshot: u64) {
     start(ledger, id, 1, snapshot);
     ledger.copied(id);
-    ledger.built(id);
+    ledger.built(id, at(snapshot));
 }
 
 fn order(ledger: &mut Ledger, tables: Option<Vec<u32>>) {
-    ledger.obey(&[LoadOrder { number: ledger.progress.load_order + 1, tables }]);
+    ledger.obey(&[LoadOrder { number: ledger.progress.load_order + 1, tables, action: Default::default() }]);
 }
 
 /// Transaction n is at position n and changes every table; a table's content is how far it has come.
@@ -55,6 +58,8 @@ fn each_table_gets_each_change_once_through_loads_at_any_moment() {
                     order(&mut ledger, Some(vec![id]));
                     snapshots[id as usize] = None;
                 }
+                2 if !calm && ledger.phase() == Phase::Live => ledger.hold_for_mending(&[id]),
+                2 => ledger.release_mending(),
                 3 if wanted => snapshots[id as usize] = Some(source),
                 4 => {
                     if let Some(snapshot) = snapshots[id as usize].take() {
@@ -74,12 +79,15 @@ fn each_table_gets_each_change_once_through_loads_at_any_moment() {
                 _ => {}
             }
             ledger.settle();
+            if !calm && ledger.ready_to_finish() {
+                ledger.finished();
+            }
             trimmed = trimmed.max(ledger.needed_from());
             for entry in ledger.tables().filter(|entry| entry.stage == Stage::Live) {
                 assert_eq!(content[entry.table.id as usize], ledger.progress.sequence, "seed {seed}");
             }
         }
-        assert!(ledger.ready_to_finish() && content == [source; 3], "seed {seed}");
+        assert!((ledger.ready_to_finish() || ledger.phase() == Phase::Live) && content == [source; 3], "seed {seed}");
     }
 }
 
@@ -87,15 +95,15 @@ fn each_table_gets_each_change_once_through_loads_at_any_moment() {
 fn chunks_count_once_and_a_hole_asks_again() {
     let mut ledger = routed(&[1]);
     start(&mut ledger, 1, 5, 0);
-    assert_eq!(ledger.chunk(1, 4, 0, 10), Chunk::Drop);
-    assert_eq!(ledger.chunk(1, 5, 0, 10), Chunk::Take { clear: Some(false) });
-    assert_eq!(ledger.chunk(1, 5, 0, 10), Chunk::Drop);
-    assert_eq!(ledger.chunk(1, 5, 10, 10), Chunk::Take { clear: None });
-    assert_eq!(ledger.chunk(1, 5, 30, 10), Chunk::Drop);
-    assert!(ledger.takers(6, ledger.progress().request - 1, at(0), &[1]).is_empty());
-    assert_eq!(ledger.takers(6, ledger.progress().request, at(0), &[1]).len(), 1);
+    assert_eq!(ledger.chunk(1, 4, 0, 10, 0), Chunk::Drop);
+    assert_eq!(ledger.chunk(1, 5, 0, 10, 0), Chunk::Take { clear: Some(false) });
+    assert_eq!(ledger.chunk(1, 5, 0, 10, 0), Chunk::Drop);
+    assert_eq!(ledger.chunk(1, 5, 10, 10, 0), Chunk::Take { clear: None });
+    assert_eq!(ledger.chunk(1, 5, 30, 10, 0), Chunk::Drop);
+    assert!(ledger.takers(6, ledger.progress().request - 1, at(0), &offer(1, 0)).is_empty());
+    assert_eq!(ledger.takers(6, ledger.progress().request, at(0), &offer(1, 0)).len(), 1);
     start(&mut ledger, 1, 6, 0);
-    assert_eq!(ledger.chunk(1, 6, 0, 10), Chunk::Take { clear: Some(true) });
+    assert_eq!(ledger.chunk(1, 6, 0, 10, 0), Chunk::Take { clear: Some(true) });
 }
 
 #[test]
@@ -110,6 +118,23 @@ fn a_gap_loses_live_tables_until_a_snapshot_beyond_it() {
 
     order(&mut ledger, None);
     assert_eq!(ledger.phase(), Phase::Loading);
-    assert!(ledger.takers(2, ledger.progress().request, at(8), &[1]).is_empty());
-    assert_eq!(ledger.takers(2, ledger.progress().request, at(9), &[1]).len(), 1);
+    assert!(ledger.takers(2, ledger.progress().request, at(8), &offer(1, 0)).is_empty());
+    assert_eq!(ledger.takers(2, ledger.progress().request, at(9), &offer(1, 0)).len(), 1);
+}
+
+#[test]
+fn a_load_goes_on_from_its_finished_blocks_and_is_then_mended() {
+    let mut ledger = routed(&[1]);
+    ledger.terms.mends = true;
+    start(&mut ledger, 1, 5, 0);
+    ledger.chunk(1, 5, 0, 10, 3);
+    ledger.served(u64::MAX);
+    let request = ledger.progress().request;
+    assert_eq!([0, 2, 3].map(|block| ledger.takers(6, request, at(4), &offer(1, block)).len()), [1, 0, 1]);
+    ledger.start_copy(&offer(1, 3)[0], 6, at(4));
+    assert_eq!(ledger.chunk(1, 6, 0, 5, 4), Chunk::Take { clear: None });
+    ledger.copied(1);
+    assert_eq!((ledger.mixed(), ledger.table(1).unwrap().rows), (vec![1], 15));
+    ledger.mended(&[1], at(7));
+    assert_eq!(ledger.table(1).unwrap().stage, Stage::Building(at(7)));
 }

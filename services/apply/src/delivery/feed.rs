@@ -34,6 +34,7 @@ pub struct Feed<'a> {
     orders: &'a Orders,
     memory: &'a Budget,
     agents: usize,
+    heaviest: usize,
     /// The most that the next batch may weigh.
     allowance: usize,
     pub crew: Crew,
@@ -48,7 +49,24 @@ pub struct Feed<'a> {
 impl<'a> Feed<'a> {
     pub fn new(follower: Follower, orders: &'a Orders, memory: &'a Budget, agents: usize, crew: Crew) -> Self {
         let (started, gathering, fault) = Default::default();
-        Self { follower, orders, memory, agents, allowance: FIRST, crew, limit: None, started, gathering, fault }
+        Self {
+            follower,
+            orders,
+            memory,
+            agents,
+            heaviest: HEAVIEST,
+            allowance: FIRST,
+            crew,
+            limit: None,
+            started,
+            gathering,
+            fault,
+        }
+    }
+
+    /// For consumers. No row is locked, and each of Kafka's commits stalls the sending for tens of milliseconds.
+    pub fn in_few_batches(self) -> Self {
+        Self { agents: 1, heaviest: 2 * HEAVIEST, allowance: HEAVIEST / 4, ..self }
     }
 
     /// Cancelling it loses nothing.
@@ -107,8 +125,8 @@ impl<'a> Feed<'a> {
 
     fn take_gathered(&mut self) -> Option<Arc<Batch>> {
         // One batch for each agent, one being gathered, and one to spare.
-        let heaviest = (self.memory.spendable() / (self.agents + 2)).clamp(LIGHTEST, HEAVIEST);
-        self.allowance = (self.allowance * 5 / 4).min(heaviest);
+        let heaviest = (self.memory.spendable() / (self.agents + 2)).clamp(LIGHTEST, self.heaviest);
+        self.allowance = (self.allowance * if self.heaviest > HEAVIEST { 8 } else { 5 } / 4).min(heaviest);
         let batch = self.gathering.take()?;
         if batch.has_large_row() {
             self.crew.note_swollen();

@@ -1,17 +1,16 @@
 //! Taking in the load queue. Each entry is harmless when repeated, so its offset may be saved late.
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use millrace_model::{Fault, Position, Reservation, Result, Severity, TableName};
+use millrace_model::{Fault, Position, Reservation, Result, Severity, TableName, schema::Description};
 use millrace_queue::{Message, Messages};
 use millrace_rules::is_current;
-use millrace_schedule::{Chunk, Copying, Ledger, LoadedRows, Stage, TableEntry};
-use millrace_wire::{LoadEntry, LoadReader, LoadStart};
+use millrace_schedule::{Chunk, Copying, Durability, Ledger, LoadedRows, Stage, TableEntry, TableRows};
+use millrace_wire::{LoadEntry, LoadReader, LoadStart, Rows};
 
 use super::Delivery;
 
 /// Entries for each commit: each has up to a megabyte of rows, and may lock another table.
-const ENTRIES_PER_COMMIT: usize = 24;
+const ENTRIES_PER_COMMIT: usize = 32;
 const ENTRY_BYTES: usize = 1 << 20;
 
 pub struct Intake {
@@ -33,23 +32,30 @@ impl Intake {
     }
 }
 
-/// Chunks of one table that go into one COPY.
+/// The rows of one step.
 #[derive(Default)]
 struct Gathered {
-    table: u32,
-    chunks: Vec<Bytes>,
+    rows: Vec<TableRows>,
+    /// The tables that are complete with them.
+    ended: Vec<u32>,
+    has_cleared: bool,
 }
 
 impl Delivery<'_> {
     /// The snapshot that the stream is to come to, and not pass.
     pub(super) fn awaited_snapshot(&self) -> Option<Position> {
         let (_, start, _) = self.intake.as_ref()?.waiting.as_ref()?;
-        self.ledger.loads_in_place().then_some(start.snapshot)
+        (self.ledger.loads_in_place() || start.exported.is_some()).then_some(start.snapshot)
     }
 
     /// Whether transactions wait for a load, or for a description.
     pub(super) fn is_held(&self) -> bool {
-        let waits = self.ledger.needs_description_first()
+        let awaits_hand = self.ledger.awaits_load() && self.ledger.awaits_hand();
+        if awaits_hand && self.awaited_snapshot().is_some_and(|snapshot| snapshot <= self.ledger.progress().done.at) {
+            return true;
+        }
+        let waits = awaits_hand
+            || self.ledger.needs_description_first()
             || self.ledger.loads_in_place() && self.ledger.awaits_load() && self.ledger.awaits_rows();
         // A load in turn waits for the stream to come to a changed rule.
         waits
@@ -133,38 +139,43 @@ impl Delivery<'_> {
                 next = intake.next().and_then(FutureExt::now_or_never).transpose()?;
             }
         }
+        let is_routine = gathered.ended.is_empty() && !gathered.rows.is_empty();
         self.copy(&mut gathered).await?;
-        self.commit().await
+        self.commit_with(if is_routine { Durability::Later } else { Durability::Now }).await
     }
 
     async fn take_entry(&mut self, attempt: u64, entry: LoadEntry, gathered: &mut Gathered) -> Result<()> {
-        if !matches!(entry, LoadEntry::Rows { table, .. } if table == gathered.table) {
-            self.copy(gathered).await?;
+        let Rows { table, before, count, last, blocks_done, data } = match entry {
+            LoadEntry::Rows(rows) => rows,
+            LoadEntry::End { request } => return self.copy(gathered).await.map(|()| self.ledger.served(request)),
+            LoadEntry::Start(_) | LoadEntry::Compare { .. } | LoadEntry::Sums { .. } => return Ok(()),
+        };
+        let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count, blocks_done) else {
+            return Ok(());
+        };
+        let own = copying(&self.ledger, table).map(|(name, columns)| (name, columns.to_vec()));
+        if let (Some(replace), Some((name, _))) = (clear, &own) {
+            self.sink.clear(name, replace).await?;
+            gathered.has_cleared = true;
         }
-        match entry {
-            LoadEntry::Start(_) => unreachable!("a start waits for the stream"),
-            LoadEntry::End { request } => self.ledger.served(request),
-            LoadEntry::Rows { table, before, count, last, data } => {
-                let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count) else { return Ok(()) };
-                if let (Some(replace), Some((name, _))) = (clear, copying(&self.ledger, table)) {
-                    self.sink.clear(&name, replace).await?;
-                }
-                if self.ledger.terms.journal {
-                    self.publish_rows(table, &data, clear.is_some(), last).await?;
-                } else {
-                    gathered.table = table;
-                    gathered.chunks.extend((count > 0).then_some(data));
-                }
-                self.counters.rows.add(count);
-                if self.stream.shaping.dry_run {
-                    self.ledger.counts().loaded_rows += count;
-                }
-                if last {
-                    self.copy(gathered).await?;
-                    self.ledger.copied(table);
-                }
+        self.counters.rows.add(count);
+        if self.stream.shaping.dry_run {
+            self.ledger.counts().loaded_rows += count;
+        }
+        if self.ledger.terms.journal {
+            self.publish_rows(table, &data, clear.is_some(), last).await?;
+            last.then(|| self.ledger.copied(table));
+            return Ok(());
+        }
+        let may_repeat = self.ledger.table(table).is_some_and(|entry| entry.mixed);
+        match (own.filter(|_| count > 0), gathered.rows.last_mut()) {
+            (Some((name, _)), Some(rows)) if rows.table == name => rows.chunks.push(data),
+            (Some((table, columns)), _) => {
+                gathered.rows.push(TableRows { table, columns, may_repeat, chunks: vec![data] })
             }
+            (None, _) => {}
         }
+        gathered.ended.extend(last.then_some(table));
         Ok(())
     }
 
@@ -174,6 +185,20 @@ impl Delivery<'_> {
             return Ok(());
         };
         let (done, is_urgent) = (self.ledger.progress().done.at, self.ledger.needs_description_first());
+        let order = self.stream.orders.by_hand;
+        if let Some((attempt, start, offset)) = waiting.as_ref().filter(|(_, start, _)| start.snapshot <= done)
+            && let Some(name) = &start.exported
+        {
+            let is_taken = !self.ledger.takers(*attempt, start.request, start.snapshot, &start.loaded).is_empty();
+            if !(is_taken && self.ledger.can_use(&start.description, start.snapshot, start.request)) {
+                (self.load_offset, *waiting) = (*offset, None);
+                self.ledger.served(u64::MAX);
+                return self.commit().await;
+            } else if let Some(order) = order.filter(|order| order.done.is_none()) {
+                self.reporter.exported(order.number, name);
+                return Ok(());
+            }
+        }
         let Some((attempt, start, offset)) = waiting.take_if(|(_, start, _)| is_urgent || start.snapshot <= done)
         else {
             self.reporter.wrote_parts();
@@ -191,11 +216,10 @@ impl Delivery<'_> {
     }
 
     async fn start_attempt(&mut self, attempt: u64, start: &LoadStart) -> Result<()> {
-        let LoadStart { request, snapshot, slot, loaded, description } = start;
-        let offered: Vec<u32> = loaded.iter().map(|table| table.id).collect();
+        let LoadStart { request, snapshot, slot, loaded, description, exported } = start;
         // Rows have their place only where the stream stands.
         let is_misplaced = self.ledger.loads_in_place() && *snapshot != self.ledger.progress().done.at;
-        let takers = self.ledger.takers(attempt, *request, *snapshot, if is_misplaced { &[] } else { &offered });
+        let takers = self.ledger.takers(attempt, *request, *snapshot, if is_misplaced { &[] } else { loaded });
         let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
         self.sink.identify(slot).await?;
         if self.ledger.needs_description() {
@@ -218,7 +242,13 @@ impl Delivery<'_> {
         let first = loaded.iter().find(|table| table.columns.is_some() && taken.contains(&table.id));
         self.intake.iter_mut().for_each(|intake| intake.first_table = first.map(|table| table.id));
         for table in loaded.iter().filter(|table| taken.contains(&table.id)) {
-            self.ledger.start_copy(table, attempt, *snapshot);
+            match self.stream.orders.by_hand.and_then(|order| order.done) {
+                Some(marker) if self.ledger.table(table.id).is_some_and(|entry| entry.by_hand) => {
+                    let is_provable = exported.is_some() && (table.columns.is_none() || has_key(description, table.id));
+                    self.ledger.copied_by_hand(table.id, is_provable.then_some(*snapshot), marker);
+                }
+                _ => self.ledger.start_copy(table, attempt, *snapshot),
+            }
         }
         let takers: Vec<_> = taken.iter().filter_map(|id| self.ledger.table(*id)).collect();
         if !takers.is_empty() {
@@ -228,12 +258,25 @@ impl Delivery<'_> {
     }
 
     async fn copy(&mut self, gathered: &mut Gathered) -> Result<()> {
-        let Gathered { table, chunks } = std::mem::take(gathered);
-        match copying(&self.ledger, table) {
-            Some((name, columns)) if !chunks.is_empty() => self.sink.copy(&name, columns, chunks).await,
-            _ => Ok(()),
+        const WORTH_SHARING: usize = 2 << 20;
+        let Gathered { rows, ended, has_cleared } = std::mem::take(gathered);
+        let bytes: usize = rows.iter().flat_map(|own| &own.chunks).map(|chunk| chunk.len()).sum();
+        // Should rows and ledger then part in a crash, the table is mended.
+        let may_commit = self.ledger.terms.mends && bytes >= WORTH_SHARING;
+        if may_commit && has_cleared {
+            self.commit().await?;
         }
+        self.sink.copy(rows, may_commit).await?;
+        ended.into_iter().for_each(|table| self.ledger.copied(table));
+        Ok(())
     }
+}
+
+fn has_key(description: &Description, table: u32) -> bool {
+    description
+        .objects
+        .iter()
+        .any(|object| object.key.1 == table && object.column().is_some_and(|it| it.meaning.in_key))
 }
 
 /// The name and columns of a table that is taking rows of its own.

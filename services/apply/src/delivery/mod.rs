@@ -6,6 +6,7 @@
 //! transaction on its server, and the destination may share that server.
 
 mod batch;
+mod comparisons;
 mod crew;
 mod feed;
 mod intake;
@@ -15,16 +16,18 @@ mod signals;
 mod transactions;
 
 use std::{
+    collections::BTreeSet,
     ops::{Deref, DerefMut},
+    sync::Arc,
     time::Duration,
 };
 
 use futures_util::future::OptionFuture;
 use millrace_kafka::{Read, Reading};
-use millrace_model::{Budget, Fault, Result, Secrets, report::Phase, request::Request};
+use millrace_model::{Budget, Fault, Position, Result, Secrets, report::Phase, request::Request};
 use millrace_queue::{Follower, Message, Queues};
 use millrace_schedule::{Durability, Ledger, Ticket};
-use millrace_store::{Node, Store, StreamPlan};
+use millrace_store::{Node, Plan, Store, StreamPlan};
 use millrace_telemetry::{Counter, Metric};
 use tokio::{
     sync::watch,
@@ -33,6 +36,7 @@ use tokio::{
 };
 
 use crate::reporter::Reporter;
+use comparisons::{Comparisons, News};
 use crew::{Agent, Crew};
 use feed::{Feed, Next};
 use intake::Intake;
@@ -62,10 +66,12 @@ impl DerefMut for Lead {
 }
 
 pub struct Delivery<'a> {
+    node: &'a Node,
     store: &'a Store,
     memory: &'a Budget,
     secrets: &'a dyn Secrets,
     queues: &'a dyn Queues,
+    shared_queues: &'a Arc<dyn Queues>,
     stream: &'a StreamPlan,
     reporter: &'a Reporter,
     sink: Lead,
@@ -80,7 +86,10 @@ pub struct Delivery<'a> {
     has_altered: bool,
     intake: Option<Intake>,
     load_offset: u64,
-    builds: JoinSet<Result<(u32, Vec<String>)>>,
+    builds: JoinSet<Result<(u32, Position, Vec<String>)>>,
+    /// Their tables.
+    building: BTreeSet<u32>,
+    comparisons: Comparisons,
     /// The transaction whose recorded conflict still says that it stopped the stream.
     open_conflict: Option<u64>,
     /// A request that has been read, and waits for its turn.
@@ -101,7 +110,10 @@ struct Counters {
 enum Input {
     Stream(Next),
     Load(Message),
-    Built((u32, Vec<String>)),
+    Built((u32, Position, Vec<String>)),
+    Comparison(News),
+    /// An operator has asked for a comparison.
+    Asked,
     Request(Read),
     Heartbeat,
     Quiet,
@@ -112,7 +124,7 @@ impl<'a> Delivery<'a> {
     /// Carries out new load orders, and reports where the stream stands.
     pub async fn new(
         node: &'a Node,
-        queues: &'a dyn Queues,
+        queues: &'a Arc<dyn Queues>,
         stream: &'a StreamPlan,
         sink: Agent,
         ledger: Ledger,
@@ -125,7 +137,9 @@ impl<'a> Delivery<'a> {
             memory: &node.memory,
             secrets: &*node.secrets,
             deferred: None,
-            queues,
+            node,
+            queues: &**queues,
+            shared_queues: queues,
             stream,
             reporter,
             sink: Lead(Some(sink)),
@@ -138,6 +152,8 @@ impl<'a> Delivery<'a> {
             intake: None,
             load_offset,
             builds: JoinSet::new(),
+            building: BTreeSet::new(),
+            comparisons: Comparisons::default(),
             open_conflict: node.store.open_conflict(&stream.id).await?,
             counters: Counters {
                 transactions: counter(Metric::AppliedTransactions),
@@ -164,8 +180,12 @@ impl<'a> Delivery<'a> {
         let (mut quiet_at, mut tidy_at) = (Some(Instant::now() + QUIET), None);
         let mut feed = self.open_feed(&queue).await?;
         let (requests, mut heartbeat) = (self.open_requests().await?, self.heartbeat());
+        self.read_comparisons().await?;
+        self.schedule_diffs().await?;
+        let (node, id, mut heard) = (self.node, &self.stream.id, 0);
         loop {
             self.advance_load(&mut feed.crew).await?;
+            self.advance_comparisons().await?;
             if self.answer_requests().await? {
                 continue;
             }
@@ -175,15 +195,21 @@ impl<'a> Delivery<'a> {
             if self.unsynced || feed.crew.has_idle_agents() {
                 tidy_at.get_or_insert_with(|| Instant::now() + TIDY_AFTER);
             }
-            let (is_held, request) =
-                (self.is_held(), requests.as_ref().filter(|_| self.deferred.is_none()).map(Reading::next));
-            feed.limit = self.awaited_snapshot();
+            let (is_held, request) = (
+                self.is_held() || self.comparisons.holds_stream(),
+                requests.as_ref().filter(|_| self.deferred.is_none()).map(Reading::next),
+            );
+            feed.limit = self.awaited_snapshot().or(self.comparisons.limit());
+            heard = self.comparisons.last_number().max(heard);
+            let newest = |plan: &Plan| plan.comparisons_of(id).map(|pending| pending.number).max().unwrap_or(0);
             let input = tokio::select! {
                 next = feed.next(), if !is_held => Input::Stream(next?),
                 Some(read) = OptionFuture::from(request) => read?.map_or(Input::Quiet, Input::Request),
                 Some(_) = OptionFuture::from(heartbeat.as_mut().map(Interval::tick)) => Input::Heartbeat,
                 Some(message) = OptionFuture::from(self.intake.as_mut().and_then(Intake::next)) => Input::Load(message?),
                 Some(built) = self.builds.join_next() => Input::Built(built.map_err(Fault::passing)??),
+                news = self.comparisons.next() => Input::Comparison(news),
+                plan = node.plan_where(|plan| newest(plan) > heard) => { heard = newest(&plan); Input::Asked }
                 Some(()) = OptionFuture::from(quiet_at.map(tokio::time::sleep_until)) => Input::Quiet,
                 Some(()) = OptionFuture::from(tidy_at.map(tokio::time::sleep_until)) => Input::Tidy,
             };
@@ -191,9 +217,12 @@ impl<'a> Delivery<'a> {
                 Input::Stream(_) if self.stalled => self.rewind = true,
                 Input::Stream(next) => self.take(next, &mut feed).await?,
                 Input::Load(message) => self.take_load(message).await?,
-                Input::Built((table, notes)) => {
+                Input::Comparison(news) => self.take_news(news).await?,
+                Input::Asked => self.read_comparisons().await?,
+                Input::Built((table, snapshot, notes)) => {
+                    self.building.remove(&table);
                     self.reporter.add_notes(notes);
-                    self.ledger.built(table);
+                    self.ledger.built(table, snapshot);
                     self.commit().await?;
                 }
                 Input::Request(read) => self.take_request(read).await?,
@@ -216,7 +245,8 @@ impl<'a> Delivery<'a> {
         let (follower, agents) =
             (Follower::open(self.queues, queue, self.ledger.cursor()).await?, self.stream.settings.agents.get());
         let crew = Crew::new(self.stream.name(), agents, self.sink.recruit());
-        Ok(Feed::new(follower, &self.stream.orders, self.memory, agents, crew))
+        let feed = Feed::new(follower, &self.stream.orders, self.memory, agents, crew);
+        Ok(if self.ledger.terms.journal { feed.in_few_batches() } else { feed })
     }
 
     /// Starts whatever the load is ready for.
@@ -231,9 +261,11 @@ impl<'a> Delivery<'a> {
             self.ledger.finished();
             self.commit().await?;
         }
-        if let Some((entry, snapshot)) = self.ledger.next_to_build().filter(|_| self.builds.is_empty()) {
-            let (table, build) = (entry.table.id, self.sink.build(&entry.table, snapshot));
-            self.builds.spawn(async move { build.await.map(|notes| (table, notes)) });
+        for (entry, snapshot) in self.ledger.to_build() {
+            if self.building.len() < self.stream.settings.agents.get() && self.building.insert(entry.table.id) {
+                let (table, build) = (entry.table.id, self.sink.build(&entry.table, snapshot));
+                self.builds.spawn(async move { build.await.map(|notes| (table, snapshot, notes)) });
+            }
         }
         self.open_or_close_intake().await
     }
@@ -246,7 +278,12 @@ impl<'a> Delivery<'a> {
     /// The queue keeps what a crash of the destination could undo.
     async fn commit_with(&mut self, durability: Durability) -> Result<()> {
         let obeyed = self.ledger.progress().load_order;
-        self.ledger.obey(&self.stream.orders.loads);
+        let aside = self.ledger.obey(&self.stream.orders.loads);
+        if !aside.is_empty() {
+            let tables: Vec<_> =
+                aside.iter().filter_map(|id| self.ledger.table(*id)).map(|entry| &entry.table).collect();
+            self.sink.untie(&tables, self.ledger.progress().done.at).await?;
+        }
         if self.ledger.progress().load_order > obeyed
             && self.stream.orders.loads.iter().any(|order| order.tables.is_none())
         {

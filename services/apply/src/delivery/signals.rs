@@ -79,6 +79,7 @@ impl Delivery<'_> {
     /// Returns the statements that are held back.
     async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<Vec<String>> {
         let mut held = Vec::new();
+        self.comparisons.check_untouched_by(change)?;
         self.has_altered = true;
         let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
         if self.ledger.follows_schema() {

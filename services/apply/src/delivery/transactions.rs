@@ -270,12 +270,31 @@ impl Delivery<'_> {
             let is_whole = pieces[piece].first && pieces[piece].last;
             (piece, earlier + (if is_whole { index - starts[piece] } else { index }) as u64)
         };
-        let on_conflict =
-            if orders.force == Some(sequence) { OnConflict::Force } else { self.stream.settings.on_conflict };
+        let policy = if orders.force == Some(sequence) { OnConflict::Force } else { self.stream.settings.on_conflict };
+        // A conflict in a table that is about to be mended is passed over. One in another table can still stop the stream.
+        let is_lenient = self.mends_any()
+            && (policy != OnConflict::Force || changes.iter().all(|change| self.will_be_mended(change.shape.table)));
+        let on_conflict = if is_lenient { OnConflict::Ignore } else { policy };
         let settled = self.sink.write(changes, on_conflict).await.map_err(|refusal| {
             let Refusal { fault, change, conflict, misfit } = *refusal;
             Refused { fault, blamed: change.map(locate), conflict, misfit }
         })?;
+        let (mut left, mut others) = (Vec::new(), Vec::new());
+        for own in settled {
+            let table = changes[own.change].shape.table;
+            match is_lenient && self.will_be_mended(table) {
+                true => left.push((table, own.conflict)),
+                false if policy == OnConflict::Stop => {
+                    let (fault, blamed) = (Fault::blocked(own.conflict.describe(), ""), Some(locate(own.change)));
+                    return Err(Refused { fault, blamed, conflict: Some(own.conflict), misfit: None }.into());
+                }
+                false => others.push(own),
+            }
+        }
+        for (table, conflict) in left {
+            self.leave_to_mending(table, &conflict).await?;
+        }
+        let settled = others;
         if let Some(Settled { conflict, .. }) = settled.first() {
             let resolution = if on_conflict == OnConflict::Force { Resolution::Forced } else { Resolution::Ignored };
             tracing::warn!(

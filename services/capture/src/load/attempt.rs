@@ -1,142 +1,169 @@
 //! One attempt at a load: one snapshot, the schema as of it, and the rows of every table that awaits them.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
-use futures_util::TryStreamExt;
 use millrace_model::{
-    Fault, Position, Result, Signal, TableRef,
+    Fault, Position, Result, Signal,
     schema::{Description, LoadedTable},
 };
-use millrace_postgres::source::{Snapshot, Source};
-use millrace_rules::CopyShaper;
-use millrace_store::StreamPlan;
+use millrace_postgres::{
+    compare::has_keys,
+    source::{Reader, Snapshot, Source, SourceTable},
+};
+use millrace_store::{Plan, StreamPlan};
 use millrace_wire::{LoadEntry, LoadStart};
 
-use super::{Loads, rules, window::Window};
+use super::{
+    Loads,
+    reading::{Chunks, READER_BYTES, Shaper, Wanted, open_readers},
+    rules,
+    window::Window,
+};
 
-const CHUNK_BYTES: usize = 768 * 1024;
 const LOOK_FOR_BLOCKED_EVERY: Duration = Duration::from_millis(500);
 
 impl Loads {
     /// `Ok` also when it gives up because apply has asked anew: the request then stays open.
     pub(super) async fn attempt(&self, stream: &StreamPlan) -> Result<()> {
-        let store = &self.capture.node.store;
+        let (node, store) = (&self.capture.node, &self.capture.node.store);
         let mut window = Window::open(store, &*self.queues, stream).await?;
-        let _turn = self.turns.acquire().await.map_err(Fault::passing)?;
-        let (attempt, request) = (store.begin_load_attempt(&stream.id).await?, window.request);
-        let mut source = self.source.connect().await?;
-        let mut snapshot = {
-            let _slot = self.spare_slot.lock().await;
-            self.capture.behind_open_transactions(self.source.snapshot(attempt)).await?
-        };
-        let carried: Vec<u32> = window.tables.iter().map(|table| table.table.id).collect();
-        let pid = snapshot.pid;
-        let (mut description, fingerprint) = tokio::select! {
-            described = snapshot.describe(&stream.selection, &carried) => described?,
-            fault = give_way(&mut source, pid) => return fault,
-        };
-        description.exact = source.schema_fingerprint().await? == fingerprint;
-        // These also bring even an idle stream beyond the snapshot.
-        let sampling = self.capture.sampling.lock().await;
-        let (values, _) = source.sample_sequences().await?;
-        source.signal(&Signal::Sequences(values)).await?;
-        drop(sampling);
-        let whole = tokio::select! {
-            whole = self.send_tables(stream, attempt, description, &mut snapshot, &mut window) => whole?,
-            fault = give_way(&mut source, pid) => return fault,
-        };
-        if !whole {
+        let by_hand: Vec<u32> =
+            window.tables.iter().filter(|it| it.by_hand && it.awaits.is_some()).map(|it| it.table.id).collect();
+        if !by_hand.is_empty() && stream.orders.by_hand.is_none() {
             return Ok(());
         }
-        window.send(attempt, &LoadEntry::End { request }).await?;
-        store.mark_load_served(&stream.id, request).await
-    }
+        let turn = self.turns.acquire().await.map_err(Fault::passing)?;
+        let (attempt, request) = (store.begin_load_attempt(&stream.id).await?, window.request);
+        let mut source = self.source.connect().await?;
+        let mut snapshot = self.snapshot(attempt).await?;
+        let carried: Vec<u32> = window.tables.iter().map(|table| table.table.id).collect();
+        let description = self.describe(stream, &carried, &mut snapshot, &mut source).await?;
+        self.pass_snapshot(&mut source).await?;
 
-    async fn send_tables(
-        &self,
-        stream: &StreamPlan,
-        attempt: u64,
-        mut description: Description,
-        snapshot: &mut Snapshot,
-        window: &mut Window<'_>,
-    ) -> Result<bool> {
-        let request = window.request;
-        let tables = snapshot.tables(&window.awaited(request).collect::<Vec<_>>()).await?;
-        snapshot.check_readable(&tables).await?;
-        let carried = window.tables.iter().map(|table| table.table.clone()).collect();
-        let shapers = rules::shape(stream, &*self.capture.node.secrets, carried, &mut description, &tables)?;
-        let as_written = |(table, shaper): (&LoadedTable, &Option<(TableRef, CopyShaper)>)| LoadedTable {
-            columns: shaper.as_ref().map(|(_, shaper)| shaper.columns()).or(table.columns.clone()),
-            ..table.clone()
-        };
-        let loaded = tables.iter().zip(&shapers).map(as_written).collect();
-        if stream.load_fault.is_some() {
-            self.capture.node.store.set_load_fault(&stream.id, None).await?;
-        }
+        // Apply takes nothing more until the operator is done, so other tables wait for the next attempt.
+        let mut tables = snapshot
+            .tables(&if by_hand.is_empty() { window.awaited(request).collect() } else { by_hand.clone() })
+            .await?;
+        tables
+            .iter_mut()
+            .for_each(|table| table.loaded.from_block = window.blocks_done.get(&table.loaded.id).copied().unwrap_or(0));
+        let is_exported = !by_hand.is_empty() && stream.orders.by_hand.is_some_and(|order| order.done.is_none());
         let start = LoadStart {
             request,
             snapshot: Position::new(self.incarnation, snapshot.lsn),
             slot: self.capture.objects(),
-            loaded,
+            loaded: Vec::new(),
             description,
+            exported: is_exported.then(|| snapshot.name.clone()),
         };
+        let (readers, pids) = self.readers(&snapshot, &tables).await?;
+        let whole = tokio::select! {
+            whole = self.send_tables(stream, (attempt, start), tables, by_hand.is_empty().then_some(readers), &mut window) => whole?,
+            fault = give_way(&mut source, &pids) => match fault? {},
+        };
+        if whole {
+            window.send(attempt, &LoadEntry::End { request }).await?;
+            store.mark_load_served(&stream.id, request).await?;
+        }
+        drop(turn);
+        let is_held = |plan: &Plan| {
+            plan.stream(&stream.id)
+                .is_some_and(|now| now.orders.by_hand == stream.orders.by_hand && now.load_request <= request)
+        };
+        node.plan_where(|plan| !(is_exported && is_held(plan))).await;
+        Ok(())
+    }
+
+    pub(super) async fn snapshot(&self, attempt: u64) -> Result<Snapshot> {
+        let _slot = self.spare_slot.lock().await;
+        self.capture.behind_open_transactions(self.source.snapshot(attempt)).await
+    }
+
+    pub(super) async fn describe(
+        &self,
+        stream: &StreamPlan,
+        carried: &[u32],
+        snapshot: &mut Snapshot,
+        source: &mut Source,
+    ) -> Result<Description> {
+        let pids = [snapshot.pid];
+        let (description, fingerprint) = tokio::select! {
+            described = snapshot.describe(&stream.selection, carried) => described?,
+            fault = give_way(source, &pids) => match fault? {},
+        };
+        Ok(Description { exact: source.schema_fingerprint().await? == fingerprint, ..description })
+    }
+
+    /// The sequences' values bring even an idle stream beyond the snapshot.
+    pub(super) async fn pass_snapshot(&self, source: &mut Source) -> Result<()> {
+        let _sampling = self.capture.sampling.lock().await;
+        let (values, _) = source.sample_sequences().await?;
+        source.signal(&Signal::Sequences(values)).await
+    }
+
+    /// With their backends.
+    pub(super) async fn readers(&self, snapshot: &Snapshot, tables: &[SourceTable]) -> Result<(Vec<Reader>, Vec<i32>)> {
+        let readers =
+            open_readers(&self.source, &snapshot.name, tables, self.capture.plan.settings.load_readers.get()).await?;
+        let pids = readers.iter().map(|reader| reader.pid).collect();
+        Ok((readers, pids))
+    }
+
+    /// No rows are sent without `readers`. False if it was given up.
+    async fn send_tables(
+        &self,
+        stream: &StreamPlan,
+        (attempt, mut start): (u64, LoadStart),
+        tables: Vec<SourceTable>,
+        mut readers: Option<Vec<Reader>>,
+        window: &mut Window<'_>,
+    ) -> Result<bool> {
+        let (node, request) = (&self.capture.node, start.request);
+        if let Some(first) = readers.iter_mut().flatten().next() {
+            for table in tables.iter().filter(|table| table.loaded.columns.is_some()) {
+                first.lock(&table.loaded).await?;
+            }
+            first.unlock().await?;
+        }
+        let carried = window.tables.iter().map(|table| table.table.clone()).collect();
+        let shapers = rules::shape(stream, &*node.secrets, carried, &mut start.description, &tables)?;
+        let as_written = |(table, shaper): (&SourceTable, &Shaper)| LoadedTable {
+            columns: shaper.as_ref().map(|(_, shaper)| shaper.columns()).or(table.loaded.columns.clone()),
+            ..table.loaded.clone()
+        };
+        start.loaded = tables.iter().zip(&shapers).map(as_written).collect();
+        if stream.load_fault.is_some() {
+            node.store.set_load_fault(&stream.id, None).await?;
+        }
         window.send(attempt, &LoadEntry::Start(start)).await?;
-        for (table, shaper) in tables.iter().zip(shapers) {
-            if !send_table(table, shaper, attempt, request, snapshot, window).await? {
+        let Some(readers) = readers else { return Ok(true) };
+        let wanted = |table: SourceTable| {
+            let keys =
+                window.tables.iter().find(|own| own.table.id == table.loaded.id).and_then(|own| own.keys.as_ref());
+            let has = |name: &String| table.loaded.columns.iter().flatten().any(|own| own == name);
+            let condition = keys.filter(|keys| keys.columns.iter().all(|(name, _)| has(name))).map(has_keys);
+            Wanted { table, is_lookup: condition.is_some(), condition }
+        };
+        let _memory = node.memory.take(READER_BYTES * readers.len());
+        let mut chunks = Chunks::start(readers, tables.into_iter().map(wanted).zip(shapers).collect(), &self.pacer);
+        while let Some(rows) = chunks.next().await? {
+            window.make_room().await?;
+            if window.awaited(request).all(|id| id != rows.table) {
                 return Ok(false);
             }
+            window.send(attempt, &LoadEntry::Rows(rows)).await?;
         }
         Ok(true)
     }
 }
 
-/// False if it was given up.
-async fn send_table(
-    table: &LoadedTable,
-    mut shaper: Option<(TableRef, CopyShaper)>,
-    attempt: u64,
-    request: u64,
-    snapshot: &mut Snapshot,
-    window: &mut Window<'_>,
-) -> Result<bool> {
-    let keys = window.tables.iter().find(|own| own.table.id == table.id).and_then(|own| own.keys.clone());
-    let mut rows = if table.columns.is_some() { Some(snapshot.rows(table, keys.as_ref()).await?) } else { None };
-    let mut before = 0;
-    loop {
-        let (mut data, mut count) = (Vec::new(), 0);
-        while let Some(stream) = rows.as_mut().filter(|_| data.len() < CHUNK_BYTES) {
-            match (stream.try_next().await?, &mut shaper) {
-                (Some(row), Some((own, shaper))) => {
-                    count += u64::from(shaper.shape(&row, &mut data).map_err(|why| rules::rule_fault(own, why))?);
-                }
-                (Some(row), None) => {
-                    data.extend_from_slice(&row);
-                    count += 1;
-                }
-                (None, _) => rows = None,
-            }
-        }
-        window.make_room().await?;
-        if window.awaited(request).all(|id| id != table.id) {
-            return Ok(false);
-        }
-        let last = rows.is_none();
-        window.send(attempt, &LoadEntry::Rows { table: table.id, before, count, last, data: data.into() }).await?;
-        if last {
-            return Ok(true);
-        }
-        before += count;
-    }
-}
-
-/// Fails once the load's lock keeps a migration waiting, which would block every query behind it.
-async fn give_way(source: &mut Source, pid: i32) -> Result<()> {
+/// Fails once these backends' locks keep a migration waiting, which would block every query behind it.
+pub(super) async fn give_way(source: &mut Source, pids: &[i32]) -> Result<Infallible> {
     loop {
         tokio::time::sleep(LOOK_FOR_BLOCKED_EVERY).await;
-        if source.is_blocked_by(pid).await? {
-            source.end_session(pid).await?;
+        if source.end_if_in_the_way(pids).await? {
             return Err(Fault::passing(
-                "the load gave way to a session that needs a lock on its table, and starts that table again",
+                "the reading gave way to a session that needs a lock on its table, and goes on later",
             ));
         }
     }

@@ -1,6 +1,8 @@
-//! Serves apply's requests for rows, stream by stream. A load's faults stop no other stream.
+//! Serves apply's requests for rows and for comparisons, stream by stream. A load's faults stop no other stream.
 
 mod attempt;
+mod comparison;
+mod reading;
 mod rules;
 mod window;
 
@@ -29,6 +31,7 @@ struct Loads {
     turns: Semaphore,
     /// Snapshots are taken one at a time, so one spare slot is enough.
     spare_slot: Mutex<()>,
+    pacer: reading::Pacer,
 }
 
 pub fn wants_rows(stream: &StreamPlan) -> bool {
@@ -37,6 +40,7 @@ pub fn wants_rows(stream: &StreamPlan) -> bool {
 
 pub async fn serve(capture: Arc<Capture>, queues: Arc<dyn Queues>, source: Connector, incarnation: u32) -> Infallible {
     let loads = Arc::new(Loads {
+        pacer: reading::Pacer::new(capture.plan.settings.load_rate),
         capture,
         queues,
         source,
@@ -47,6 +51,7 @@ pub async fn serve(capture: Arc<Capture>, queues: Arc<dyn Queues>, source: Conne
     let Capture { node, plan: own, .. } = &*loads.capture;
     let mut tasks = JoinSet::new();
     let mut running: HashMap<Id, AbortHandle> = HashMap::new();
+    let mut rounds: HashMap<u64, AbortHandle> = HashMap::new();
     let mut plan = node.plan();
     loop {
         let current = |id: &Id| plan.stream(id).is_some_and(|stream| !stream.ending && !stream.orders.paused);
@@ -57,11 +62,25 @@ pub async fn serve(capture: Arc<Capture>, queues: Arc<dyn Queues>, source: Conne
                 .entry(stream.id.clone())
                 .or_insert_with(|| tasks.spawn(loads.clone().serve_stream(stream.id.clone())));
         }
+        let asked: Vec<_> = plan.exchanges.iter().filter(|(id, _)| current(id)).collect();
+        rounds.extract_if(|round, _| asked.iter().all(|(_, own)| own != round)).for_each(|(_, task)| task.abort());
+        for (id, round) in asked {
+            if let Some(stream) = plan.stream(id).filter(|stream| stream.capture == own.id) {
+                rounds.entry(*round).or_insert_with(|| tasks.spawn(loads.clone().serve_round(stream.clone(), *round)));
+            }
+        }
         plan = node.plan_after(&plan).await;
     }
 }
 
 impl Loads {
+    async fn serve_round(self: Arc<Self>, stream: StreamPlan, round: u64) {
+        while let Err(fault) = self.compare(&stream, round).await {
+            tracing::warn!("the comparison of {} cannot go on for now: {fault}", stream.name());
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+
     async fn serve_stream(self: Arc<Self>, id: Id) {
         let node = &self.capture.node;
         let mut logged: Option<Fault> = None;

@@ -1,9 +1,7 @@
 //! A stream's rules over a load's description and rows.
 
-use millrace_model::{
-    Fault, Result, Secrets, TableRef,
-    schema::{Description, LoadedTable},
-};
+use millrace_model::{Fault, Result, Secrets, TableRef, schema::Description};
+use millrace_postgres::source::SourceTable;
 use millrace_rules::{CopyShaper, Masker, described_columns, is_current, project, rebind};
 use millrace_store::StreamPlan;
 
@@ -20,7 +18,7 @@ pub fn shape(
     secrets: &dyn Secrets,
     mut tables: Vec<TableRef>,
     description: &mut Description,
-    loaded: &[LoadedTable],
+    loaded: &[SourceTable],
 ) -> Result<Vec<Option<(TableRef, CopyShaper)>>> {
     tables.retain(|table| stream.selection.selects(table));
     if let Some(table) = tables.iter().find(|table| !is_current(&stream.shaping, table)) {
@@ -48,7 +46,7 @@ pub fn shape(
     description.objects = objects;
     description.others.retain(|key| !gone.contains(key));
     let masker = Masker::open(&stream.shaping, secrets)?;
-    let shaper = |loaded: &LoadedTable| {
+    let shaper = |SourceTable { loaded, .. }: &SourceTable| {
         let table = tables.iter().find(|table| table.id == loaded.id)?;
         let shaper = CopyShaper::new(table, table.binding.as_ref()?, loaded.columns.as_ref()?, masker.as_ref());
         Some(shaper.map(|shaper| (table.clone(), shaper)).map_err(|why| rule_fault(table, &why)))

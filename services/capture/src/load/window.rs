@@ -1,7 +1,7 @@
 //! Flow control: a load queue never holds much more than apply can take in a few seconds.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeMap, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -15,17 +15,44 @@ const POLL: Duration = Duration::from_millis(50);
 /// A snapshot holds back vacuum, so it is given up when the destination takes nothing for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(60);
 
+/// A queue, and how much of what has been sent to it apply has yet to take in.
+pub struct Outflow<'a> {
+    queues: &'a (dyn Queues + 'static),
+    queue: String,
+    /// The end offset and the size of each entry.
+    untaken: VecDeque<(u64, usize)>,
+}
+
+impl<'a> Outflow<'a> {
+    pub fn new(queues: &'a (dyn Queues + 'static), queue: String) -> Self {
+        Self { queues, queue, untaken: VecDeque::new() }
+    }
+
+    pub async fn send(&mut self, attempt: u64, entry: &LoadEntry) -> Result<()> {
+        let end = self.queues.append_all(&self.queue, &entry.seal(attempt)).await?;
+        self.untaken.push_back((end, if let LoadEntry::Rows(rows) = entry { rows.data.len() } else { 0 }));
+        Ok(())
+    }
+
+    pub fn taken(&mut self, offset: u64) {
+        while self.untaken.pop_front_if(|(end, _)| *end <= offset).is_some() {}
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.untaken.iter().map(|(_, bytes)| bytes).sum::<usize>() > WINDOW_BYTES
+    }
+}
+
 pub struct Window<'a> {
     store: &'a Store,
-    queues: &'a (dyn Queues + 'static),
     stream: &'a StreamPlan,
-    queue: String,
-    /// The end offset and the size of each entry that apply has not taken in.
-    untaken: VecDeque<(u64, usize)>,
+    outflow: Outflow<'a>,
     looked_at: Instant,
     /// Apply's newest request, and its tables as of then.
     pub request: u64,
     pub tables: Vec<TableReport>,
+    /// As of its opening.
+    pub blocks_done: BTreeMap<u32, u32>,
 }
 
 impl<'a> Window<'a> {
@@ -34,12 +61,13 @@ impl<'a> Window<'a> {
         let queue = stream.load_queue(&store.installation);
         queues.create(&queue).await?;
         let offsets = queues.offsets(&queue).await?;
-        let (untaken, tables) = Default::default();
-        let mut window = Self { store, queues, stream, queue, untaken, looked_at: Instant::now(), request: 0, tables };
+        let ((blocks_done, tables), outflow) = (Default::default(), Outflow::new(queues, queue));
+        let mut window = Self { store, stream, outflow, looked_at: Instant::now(), request: 0, tables, blocks_done };
         let mut pause = POLL;
         loop {
             let state = store.load_state(&stream.id).await?;
             (window.request, window.tables) = (state.request, store.stream_tables(&stream.id).await?);
+            window.blocks_done = state.blocks_done;
             if offsets.is_empty() || state.offset >= offsets.end || window.awaited(u64::MAX).next().is_none() {
                 return Ok(window);
             }
@@ -55,22 +83,19 @@ impl<'a> Window<'a> {
     }
 
     pub async fn send(&mut self, attempt: u64, entry: &LoadEntry) -> Result<()> {
-        let messages = entry.seal(attempt);
-        let end = self.queues.append_all(&self.queue, &messages).await?;
-        self.untaken.push_back((end, if let LoadEntry::Rows { data, .. } = entry { data.len() } else { 0 }));
-        Ok(())
+        self.outflow.send(attempt, entry).await
     }
 
     /// Waits for room, and fails if apply has stalled.
     pub async fn make_room(&mut self) -> Result<()> {
         let (mut moved_at, mut seen) = (Instant::now(), None);
-        while self.is_full() || self.looked_at.elapsed() > 10 * POLL {
+        while self.outflow.is_full() || self.looked_at.elapsed() > 10 * POLL {
             let state = self.store.load_state(&self.stream.id).await?;
             self.looked_at = Instant::now();
             if state.request != self.request {
                 (self.request, self.tables) = (state.request, self.store.stream_tables(&self.stream.id).await?);
             }
-            while self.untaken.pop_front_if(|(end, _)| *end <= state.offset).is_some() {}
+            self.outflow.taken(state.offset);
             if seen.replace((state.offset, state.parts)) != seen {
                 moved_at = Instant::now();
             } else if moved_at.elapsed() > STALLED_AFTER {
@@ -78,14 +103,10 @@ impl<'a> Window<'a> {
                     "the destination took no rows for a minute, so the load gave up its snapshot",
                 ));
             }
-            if self.is_full() {
+            if self.outflow.is_full() {
                 tokio::time::sleep(POLL).await;
             }
         }
         Ok(())
-    }
-
-    fn is_full(&self) -> bool {
-        self.untaken.iter().map(|(_, bytes)| bytes).sum::<usize>() > WINDOW_BYTES
     }
 }

@@ -141,6 +141,9 @@ impl Control {
             .route("/v1/resume", command(|control, request| async move { control.resume(request).await }))
             .route("/v1/skip", command(|control, request| async move { control.skip(request).await }))
             .route("/v1/load", command(|control, request| async move { control.load(request).await }))
+            .route("/v1/diff", command(|control, request| async move { control.diff(request).await }))
+            .route("/v1/repair", command(|control, request| async move { control.repair(request).await }))
+            .route("/v1/switchover", command(|control, request| async move { control.switch_over(request).await }))
             .route("/v1/resend", command(|control, request| async move { control.resend(request).await }))
             .route("/v1/request", command(|control, request| async move { control.request(request).await }))
             .route("/v1/remove", command(|control, request| async move { control.remove(request).await }));

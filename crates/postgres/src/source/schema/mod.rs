@@ -19,7 +19,7 @@ use crate::{
     sql::{from_json, oids, rows},
 };
 
-pub(super) const MEANING: &str = include_str!("meaning.sql");
+pub(crate) const MEANING: &str = include_str!("meaning.sql");
 
 #[derive(Deserialize)]
 struct Standalone {

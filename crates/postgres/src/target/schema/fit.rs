@@ -58,7 +58,12 @@ impl Target {
                 {
                     check_columns(name, &found, &columns)?;
                 }
-                if is_loaded && !entry.replace && table.partition_by.is_none() && self.has_rows(name).await? {
+                if is_loaded
+                    && !entry.by_hand
+                    && !entry.replace
+                    && table.partition_by.is_none()
+                    && self.has_rows(name).await?
+                {
                     match terms.occasion.consent() {
                         Consent::Forced => planner.altered.replace.push(id),
                         Consent::Skipped => planner.altered.aside.push(id),
@@ -85,7 +90,6 @@ impl Target {
         description: &Description,
         snapshot: Position,
     ) -> Result<()> {
-        self.begin_schema_work().await?;
         let mut columns: std::collections::BTreeMap<Key, Vec<&Object>> = Default::default();
         for column in description.objects.iter().filter(|object| object.column().is_some()) {
             columns.entry(Key::relation(column.key.1)).or_default().push(column);
@@ -102,9 +106,13 @@ impl Target {
             let found = self.find(name).await?.ok_or_else(missing)?;
             check_columns(name, &found, columns.get(&Key::relation(entry.table.id)).map_or(&[], Vec::as_slice))?;
         }
+        self.untie_tables(&tables.iter().map(|entry| entry.table.target()).collect::<Vec<_>>(), snapshot).await
+    }
+
+    pub(in crate::target) async fn untie_tables(&mut self, names: &[TableName], position: Position) -> Result<()> {
+        self.begin_schema_work().await?;
         let mut known = Known::default();
-        let names: Vec<TableName> = tables.iter().map(|entry| entry.table.target()).collect();
-        self.set_constraints_aside(&names.iter().collect::<Vec<_>>(), &mut known, snapshot).await?;
+        self.set_constraints_aside(&names.iter().collect::<Vec<_>>(), &mut known, position).await?;
         self.save(&mut known).await?;
         self.end_schema_work().await
     }

@@ -1,11 +1,12 @@
 //! Schema work that must wait for rows. Each object turns from pending to present in the transaction
 //! that creates it, so a crash neither loses nor repeats it.
 
+use futures_util::future::try_join_all;
 use millrace_model::{
     Fault, Position, Result, TableName, quote_identifier,
     schema::{Key, Kind},
 };
-use millrace_schedule::Ledger;
+use millrace_schedule::{Ledger, Stage};
 
 use super::{
     plan::{Known, Record, State, create_step, pending_in_order},
@@ -29,6 +30,7 @@ impl Target {
         name: &TableName,
         snapshot: Position,
     ) -> Result<Vec<String>> {
+        self.become_builder().await?;
         self.run_recorded_steps(Some(name)).await?;
         let mut known = Known::default();
         self.fetch(&mut known, &[format!("{PENDING} AND {}", among("whole", [Key::relation(id)]))]).await?;
@@ -42,21 +44,46 @@ impl Target {
         let has_children =
             format!("EXISTS (SELECT FROM pg_inherits WHERE inhparent = to_regclass({}))", literal(&name.sql()));
         let keys = if self.holds(Some(&has_children)).await? { Vec::new() } else { keys };
-        let notes = self.create_pending(keys).await?;
+        // A constraint locks its table against all other work, and an index does not.
+        let (indexes, constraints): (Vec<Key>, _) =
+            keys.into_iter().partition(|key| known.object(*key).is_some_and(|it| it.kind == Kind::Index));
+        let mut notes = self.create_pending(constraints).await?;
+        let mut helpers = self.helpers(indexes.len().min(self.stream.agents).saturating_sub(1)).await;
+        let count = helpers.len() + 1;
+        let build = async |(first, builder): (usize, &mut Target)| {
+            builder.become_builder().await?;
+            builder.create_pending(indexes.iter().copied().skip(first).step_by(count).collect()).await
+        };
+        let mut work = Vec::new();
+        for own in helpers.iter_mut().chain([&mut *self]).enumerate() {
+            work.push(build(own));
+        }
+        notes.extend(try_join_all(work).await?.concat());
         self.analyze(&name.sql()).await?;
         Ok(notes)
     }
 
+    async fn become_builder(&mut self) -> Result<()> {
+        const MEMORY: &str = "SELECT set_config(name, '256MB', false) FROM pg_settings WHERE name = 'maintenance_work_mem' AND source = 'default'";
+        self.is_builder = true;
+        self.text_rows(MEMORY).await.map(drop).doing("set up a session at the destination")
+    }
+
     /// Creates all else, once every table stands where the stream does. Returns notes.
     pub(in crate::target) async fn finish_tables(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
-        self.run_recorded_steps(None).await?;
+        // The destination's own foreign keys may lead to a table that stands still.
+        if ledger.tables().all(|entry| entry.stage != Stage::Aside) {
+            self.run_recorded_steps(None).await?;
+        }
         let mut known = Known::default();
         self.fetch(&mut known, &[PENDING.into()]).await?;
         let needs: Vec<Key> = known.all().flat_map(|record| record.object.needs.clone()).collect();
         self.fetch(&mut known, &[among("key", needs)]).await?;
         let has_left = |key: &Key| {
             let table = known.object(*key).and_then(|object| known.table_of(object));
-            table.is_some_and(|table| !table.unlogged && ledger.table(table.table.id).is_none())
+            table.is_some_and(|table| {
+                !table.unlogged && ledger.table(table.table.id).is_none_or(|entry| entry.stage == Stage::Aside)
+            })
         };
         let mut keys = pending_in_order(&known);
         keys.retain(|key| {

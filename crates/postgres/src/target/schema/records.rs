@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Result,
-    schema::{Key, Kind, SchemaChange},
+    Result, TableRef,
+    schema::{Key, Kind, Object, SchemaChange},
 };
 
 use super::plan::{Known, Record, State};
@@ -42,7 +42,11 @@ impl Target {
     /// it locks them, since indexes are built by another session.
     pub(super) async fn fetch(&self, known: &mut Known, conditions: &[String]) -> Result<()> {
         let stream = literal(self.stream.id.as_str());
-        let lock = if self.is_in_transaction() { "FOR UPDATE" } else { "" };
+        let lock = match (self.is_in_transaction(), self.is_builder) {
+            (false, _) => "",
+            (true, true) => "FOR SHARE",
+            (true, false) => "FOR UPDATE",
+        };
         let (mut conditions, mut asked) = (conditions.to_vec(), BTreeSet::new());
         while !conditions.is_empty() {
             let select = |condition: &String| {
@@ -68,6 +72,14 @@ impl Target {
             conditions = if wanted.is_empty() { Vec::new() } else { vec![among("key", wanted)] };
         }
         Ok(())
+    }
+
+    /// Each table's, as far as the stream has come.
+    pub(in crate::target) async fn recorded_columns(&self, tables: &[TableRef]) -> Result<Vec<Vec<Object>>> {
+        let (mut known, keys) = (Known::default(), tables.iter().map(|table| Key::relation(table.id)));
+        self.fetch(&mut known, &[among("whole", keys.clone())]).await?;
+        let is_column = |part: &&Record| part.object.kind == Kind::Column && part.state == State::Present;
+        Ok(keys.map(|key| known.parts(key).filter(is_column).map(|part| part.object.clone()).collect()).collect())
     }
 
     /// All that planning this change can ask about.

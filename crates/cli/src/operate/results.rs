@@ -1,0 +1,105 @@
+//! The commands whose jobs have a result to show.
+
+use millrace_model::{
+    api::{Diff, Job, JobState, Load, Repair, SwitchOver},
+    compare::{Compared, Difference},
+    printable,
+};
+use serde_json::{Map, Value as Json};
+
+use super::{client::Client, conclude, run_job};
+use crate::exit::{Failure, Outcome, remark, say};
+
+fn values(row: &Map<String, Json>, is_shown: impl Fn(&String) -> bool) -> String {
+    row.iter()
+        .filter(|(name, _)| is_shown(name))
+        .map(|(name, value)| format!("{name}={value}"))
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn line(Difference { stream, table, op, key, source, destination }: &Difference) -> String {
+    let detail = match (source, destination) {
+        (Some(source), Some(destination)) => {
+            let differs = |name: &String| source.get(name) != destination.get(name);
+            format!("{}, and not {}", values(source, differs), values(destination, differs))
+        }
+        _ => source.iter().chain(destination).map(|row| values(row, |name| !key.contains_key(name))).collect(),
+    };
+    printable(format!("{stream}  {op}  {table}  ({})  {detail}", values(key, |_| true)).trim_end())
+}
+
+fn summary(compared: &Compared, verb: &str) -> String {
+    let tables = compared.tables.iter().map(|counts| printable(&format!("{}  {counts}", counts.stream)) + "\n");
+    let listed = compared.differences.len() as u64;
+    tables.collect::<String>()
+        + &match compared.total {
+            0 => "There are no differences.".into(),
+            total if total > listed && verb == "differ" => {
+                format!("{total} rows {verb}; the first {listed} are listed.")
+            }
+            1 if verb == "differ" => "1 row differs.".into(),
+            total => format!("{total} rows {verb}."),
+        }
+}
+
+/// Says no if it has found differences and left them.
+fn conclude_found(job: Job, json: bool, show: impl Fn(&Compared)) -> Outcome {
+    let compared = job.result.compared.clone().unwrap_or_default();
+    if job.state == JobState::Done && !json {
+        show(&compared);
+    }
+    conclude(job, json, "")?;
+    if compared.total == 0 { Ok(()) } else { Err(Failure::no("")) }
+}
+
+pub async fn diff(client: &Client, json: bool, request: Diff) -> Outcome {
+    conclude_found(run_job(client, "diff", request).await?, json, |compared| {
+        compared.differences.iter().map(line).for_each(say);
+        say(summary(compared, "differ"));
+    })
+}
+
+pub async fn repair(client: &Client, json: bool, request: Repair) -> Outcome {
+    let (dry_run, job) = (request.dry_run, run_job(client, "repair", request).await?);
+    let compared = job.result.compared.as_ref().filter(|_| !json);
+    if let Some(compared) = compared.filter(|_| dry_run) {
+        compared.sql.iter().for_each(|sql| say(sql.trim_end()));
+        remark(summary(compared, "differ"));
+    }
+    let done = compared.filter(|_| !dry_run).map(|compared| summary(compared, "have been mended")).unwrap_or_default();
+    conclude(job, json, &done)
+}
+
+pub async fn load(client: &Client, json: bool, request: Load) -> Outcome {
+    let (stream, job) = (request.stream.clone(), run_job(client, "load", request).await?);
+    let done = match (&job.result.snapshot, &job.result.compared) {
+        (Some(snapshot), _) => {
+            if !json {
+                remark(format!(
+                    "Copy the tables now, as with pg_dump --snapshot={snapshot} --exclude-schema=millrace --no-publications, \
+                     and then run `millrace load {stream} --done`."
+                ));
+            }
+            snapshot.clone()
+        }
+        (_, Some(compared)) => summary(compared, "have been loaded"),
+        _ => format!("loading {stream}"),
+    };
+    conclude(job, json, &done)
+}
+
+pub async fn switch_over(client: &Client, json: bool, request: SwitchOver) -> Outcome {
+    let (stream, job) = (request.stream.clone(), run_job(client, "switchover", request).await?);
+    let back = job
+        .result
+        .reverse
+        .as_ref()
+        .map(|back| format!("\n{back} keeps the old source up to date; switch that over to go back."));
+    let seconds = job.result.blocked_seconds.unwrap_or_default();
+    let done = format!(
+        "switched over {stream}: write to its destination now. Writes were blocked for {seconds:.1} s.{}",
+        back.unwrap_or_default()
+    );
+    conclude(job, json, &done)
+}

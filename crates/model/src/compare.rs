@@ -1,0 +1,256 @@
+//! Comparing a destination's tables with the source's: what is asked, what the two ends tell each other, and what is found.
+//!
+//! Each end hashes its rows, and sums the hashes within each range of them. Only the rows of ranges whose
+//! sums differ travel, and are compared one by one. Ends that hash alike are thus fast, and all are exact.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+use crate::{Pattern, TableName, TableRef, request::Keys};
+
+/// An operator's `diff`, `repair`, or `load` of some rows.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Comparison {
+    /// All if empty.
+    pub tables: Vec<Pattern>,
+    pub mends: bool,
+    /// The end that SQL is to be written for.
+    pub script: Option<End>,
+    pub keys: Option<Vec<Json>>,
+    pub filter: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum End {
+    Source,
+    Destination,
+}
+
+impl Comparison {
+    pub const MOST_KEYS: usize = 1000;
+
+    pub fn is_partial(&self) -> bool {
+        self.keys.is_some() || self.filter.is_some()
+    }
+
+    pub fn takes(&self, table: &TableRef) -> bool {
+        self.tables.is_empty() || self.tables.iter().any(|pattern| pattern.matches(table))
+    }
+
+    /// Whether it lists the row with this key.
+    pub fn lists(&self, key: &Map<String, Json>) -> bool {
+        let (columns, texts): (Vec<_>, Vec<_>) =
+            key.iter().map(|(name, value)| (name.clone(), key_text(value))).unzip();
+        let is_it =
+            |own: &Json| key_values(own, &columns).is_some_and(|own| own.into_iter().map(Some).eq(texts.clone()));
+        self.keys.iter().flatten().any(is_it)
+    }
+}
+
+fn key_text(value: &Json) -> Option<String> {
+    match value {
+        Json::String(text) => Some(text.clone()).filter(|text| !text.contains('\0')),
+        Json::Number(_) | Json::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}
+
+/// The values of a key that is an object with just these columns, or the value of the only one.
+pub fn key_values(key: &Json, columns: &[String]) -> Option<Vec<String>> {
+    match key.as_object() {
+        Some(named) if named.len() == columns.len() => columns.iter().map(|name| key_text(named.get(name)?)).collect(),
+        _ => key_text(key).filter(|_| columns.len() == 1).map(|text| vec![text]),
+    }
+}
+
+/// What apply asks of capture.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ask {
+    pub tables: Vec<TableRef>,
+    pub keys: Option<Vec<Json>>,
+}
+
+/// How far apply has come with what capture has sent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Answer {
+    /// The first message that it has not taken in.
+    pub offset: u64,
+    /// Set once it has had all sums. A table that has sums and is not here is equal.
+    pub differing: Option<BTreeMap<u32, Ranges>>,
+}
+
+/// A table as the destination should have it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ComparedTable {
+    pub id: u32,
+    pub columns: Vec<String>,
+    /// Empty if it has none.
+    pub key: Vec<String>,
+    /// The source's names for the columns, if each is the source's own and no row is left out.
+    pub source_columns: Option<Vec<String>>,
+    /// `None` if all its rows travel.
+    pub hashing: Option<Hashing>,
+    /// The only rows to compare.
+    pub keys: Option<Keys>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hashing {
+    /// A power of two.
+    pub ranges: u32,
+    /// For each column, whether it is hashed as an integer rather than as text.
+    pub integers: Vec<bool>,
+}
+
+impl Hashing {
+    pub fn new(rows: u64, integers: Vec<bool>) -> Self {
+        const ROWS_PER_RANGE: u64 = 16;
+        const MOST_RANGES: u64 = 1 << 16;
+        Self { ranges: (rows / ROWS_PER_RANGE).min(MOST_RANGES).next_power_of_two() as u32, integers }
+    }
+}
+
+/// Some of a table's ranges, as a bit for each, in hexadecimal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ranges(pub String);
+
+impl Ranges {
+    /// `None` if there are none. An end without sums differs everywhere.
+    pub fn differing(theirs: &[u64], ours: Option<&[u64]>) -> Option<Self> {
+        let differs: Vec<bool> =
+            (0..theirs.len()).map(|at| ours.and_then(|ours| ours.get(at)) != Some(&theirs[at])).collect();
+        let byte = |bits: &[bool]| format!("{:02x}", bits.iter().rev().fold(0, |byte, bit| byte << 1 | u8::from(*bit)));
+        differs.contains(&true).then(|| Self(differs.chunks(8).map(byte).collect()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Difference {
+    #[serde(default)]
+    pub stream: String,
+    pub table: String,
+    /// What the destination needs.
+    pub op: String,
+    /// All values, for a table without a key.
+    pub key: Map<String, Json>,
+    pub source: Option<Map<String, Json>>,
+    pub destination: Option<Map<String, Json>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct TableCounts {
+    #[serde(default)]
+    pub stream: String,
+    pub table: String,
+    pub inserts: u64,
+    pub updates: u64,
+    pub deletes: u64,
+}
+
+impl TableCounts {
+    pub fn new(table: &TableName, [inserts, updates, deletes]: [u64; 3]) -> Self {
+        Self { stream: String::new(), table: table.to_string(), inserts, updates, deletes }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.inserts + self.updates + self.deletes
+    }
+}
+
+impl fmt::Display for TableCounts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { table, inserts, updates, deletes, .. } = self;
+        write!(f, "{table}: {inserts} missing, {updates} changed, {deletes} extra")
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Compared {
+    /// The first of them.
+    pub differences: Vec<Difference>,
+    pub total: u64,
+    /// Those that differ.
+    pub tables: Vec<TableCounts>,
+    /// It mends the differences that are listed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
+}
+
+/// What has been found so far.
+#[derive(Debug, Default)]
+pub struct Findings {
+    compared: Compared,
+    bytes: usize,
+    /// Each with its rank in the script.
+    statements: Vec<(i32, String)>,
+}
+
+impl Findings {
+    const MOST_LISTED: usize = 10_000;
+    const MOST_BYTES: usize = 8 << 20;
+
+    pub fn has_room(&self) -> bool {
+        self.compared.differences.len() < Self::MOST_LISTED && self.bytes < Self::MOST_BYTES
+    }
+
+    pub fn count(&mut self, counts: TableCounts) {
+        self.compared.total += counts.total();
+        self.compared.tables.extend((counts.total() > 0).then_some(counts));
+    }
+
+    /// `bytes` is about what it and its SQL take.
+    pub fn list(&mut self, difference: Difference, bytes: usize) {
+        self.compared.differences.push(difference);
+        self.bytes += bytes;
+    }
+
+    pub fn add_statement(&mut self, rank: i32, sql: String) {
+        self.statements.push((rank, sql));
+    }
+
+    /// With its statements in order.
+    pub fn finish(mut self) -> (Compared, Vec<String>) {
+        self.statements.sort_by_key(|(rank, _)| *rank);
+        (self.compared, self.statements.into_iter().map(|(_, sql)| sql).collect())
+    }
+}
+
+impl Compared {
+    /// Adds one stream's to those of others.
+    pub fn add(&mut self, stream: &str, own: Compared) {
+        let differences = own.differences.into_iter().map(|it| Difference { stream: stream.into(), ..it });
+        self.differences.extend(differences);
+        self.tables.extend(own.tables.into_iter().map(|it| TableCounts { stream: stream.into(), ..it }));
+        self.total += own.total;
+        own.sql.into_iter().for_each(|sql| self.sql.get_or_insert_default().push_str(&sql));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn ranges_are_bits_from_the_lowest_on() {
+        let mut ours = [7; 16];
+        assert_eq!(Ranges::differing(&[7; 16], Some(&ours)), None);
+        (ours[0], ours[9]) = (0, 0);
+        assert_eq!(Ranges::differing(&[7; 16], Some(&ours)), Some(Ranges("0102".into())));
+        assert_eq!(Ranges::differing(&[0; 2], None), Some(Ranges("03".into())));
+    }
+
+    #[test]
+    fn a_key_is_listed_however_it_was_written() {
+        let listing = |key: Json| Comparison { keys: Some(vec![key]), ..Comparison::default() };
+        let keys = [json!(7), json!("7"), json!({ "id": "7" }), json!({ "id": 8 }), json!({ "id": 7, "more": 1 })];
+        let row = json!({ "id": 7 });
+        assert_eq!(keys.map(|key| listing(key).lists(row.as_object().unwrap())), [true, true, true, false, false]);
+    }
+}

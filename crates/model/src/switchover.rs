@@ -1,0 +1,84 @@
+//! Making a stream's destination the database to write to.
+//!
+//! Invariant: the source takes writes again only from [`Step::Undoing`], and no step from
+//! [`Step::Opening`] on leads there. So never do both take writes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Id;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Switchover {
+    pub subscription: String,
+    pub destination: String,
+    /// It ends with the switchover.
+    pub stream: Id,
+    /// The function at the source that refuses writes.
+    pub guard: String,
+    /// The opposite stream's subscription and destination, if one is wanted.
+    pub reverse: Option<(String, String)>,
+    pub step: Step,
+    /// The marker that this step waits for.
+    pub marker: u64,
+    /// These three are in microseconds since 1970.
+    pub deadline: i64,
+    pub blocked_at: Option<i64>,
+    pub ended_at: Option<i64>,
+    /// Why it is undone.
+    pub why: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    Undone,
+    Undoing,
+    /// Done, and then made the opposite stream of another switchover.
+    Revived,
+    CatchingUp,
+    Blocking,
+    Draining,
+    /// The opposite stream begins to collect changes.
+    Preparing,
+    /// An earlier switchover's guard is taken off the destination.
+    Opening,
+    Retiring,
+    Reversing,
+    Done,
+}
+
+impl Switchover {
+    pub fn name(&self) -> String {
+        format!("{}/{}", self.subscription, self.destination)
+    }
+
+    pub fn is_of(&self, subscription: &str, destination: &str) -> bool {
+        (&*self.subscription, &*self.destination) == (subscription, destination)
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        !matches!(self.step, Step::Undone | Step::Revived | Step::Done)
+    }
+
+    pub fn can_be_undone(&self) -> bool {
+        (Step::CatchingUp..Step::Opening).contains(&self.step)
+    }
+
+    /// Whether its definitions no longer call for a stream.
+    pub fn has_retired(&self) -> bool {
+        self.step >= Step::Retiring
+    }
+
+    /// Whether capture is to block the source's writes, or to let them in again.
+    pub fn wants_block(&self) -> Option<bool> {
+        match self.step {
+            Step::Blocking | Step::Draining | Step::Preparing | Step::Opening => Some(true),
+            Step::Undoing => Some(false),
+            _ => None,
+        }
+    }
+
+    pub fn blocked_seconds(&self) -> Option<f64> {
+        self.blocked_at.zip(self.ended_at).map(|(from, to)| ((to - from) / 1000) as f64 / 1e3)
+    }
+}

@@ -1,0 +1,81 @@
+//! What works at a source now, and may not later.
+
+use millrace_model::{Result, TableName, TableRef, printable, report::Wish};
+use serde::Deserialize;
+
+use super::{Layout, Source, Step};
+use crate::{
+    Explain,
+    sql::{literal, oids, rows},
+};
+
+/// Each of these gives findings. The held log counts from a gigabyte, or half of its limit.
+const SETTINGS: &str = "
+    SELECT 'max_slot_wal_keep_size is unlimited, so its disk fills up if capture stays down. Run ALTER SYSTEM SET max_slot_wal_keep_size = '
+        || '''50GB'' (or what the disk can spare) and SELECT pg_reload_conf().' FROM keep WHERE bytes < 0
+    UNION ALL SELECT format('its slot holds back %s of log. End the oldest transaction that writes on that server (see pg_stat_activity and '
+        || 'pg_prepared_xacts), let capture catch up, and run CHECKPOINT.', pg_size_pretty(pg_current_wal_lsn() - restart_lsn))
+        FROM pg_replication_slots, keep WHERE slot_name = :objects AND pg_current_wal_lsn() - restart_lsn > least(2 ^ 30, nullif(greatest(bytes, 0), 0) / 2)
+    UNION ALL SELECT format('its publication leaves out some kinds of change. Run ALTER PUBLICATION %I SET (publish = ''insert, update, delete, '
+        || 'truncate''), and then `millrace repair`.', pubname)
+        FROM pg_publication WHERE pubname = :objects AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
+    UNION ALL SELECT format('its role may not read %1$s, so that cannot be loaded or compared. Run GRANT USAGE ON SCHEMA %2$s TO %3$I; '
+        || 'GRANT SELECT ON %1$s TO %3$I.', oid::regclass, relnamespace::regnamespace, current_user)
+        FROM pg_class WHERE oid = ANY (:tables) AND NOT (has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
+    UNION ALL SELECT format('row-level security hides rows of %s, so that cannot be loaded or compared. Run ALTER ROLE %I BYPASSRLS.',
+        oid::regclass, current_user) FROM pg_class WHERE oid = ANY (:tables) AND row_security_active(oid)";
+
+fn of_step(step: &Step) -> String {
+    const HURRY: &str = "as soon as no other session holds its lock; `millrace wait` returns once it has";
+    let table = &step.table().name;
+    match step {
+        Step::Publish { identify: true, .. } => format!(
+            "{table} has no replica identity that its subscriptions can use. Millrace sets REPLICA IDENTITY FULL {HURRY}."
+        ),
+        Step::Publish { .. } => format!(
+            "{table} is subscribed but not published. Millrace publishes it {HURRY}. If it had been published, then run `millrace load`."
+        ),
+        Step::Unpublish(_) => format!("{table} is published but not subscribed. Millrace takes it out {HURRY}."),
+    }
+}
+
+/// If one subscription has just the child, and another just the parent.
+fn of_tie(child: u32, parent: u32, wishes: &[Wish], tables: &[Vec<TableRef>]) -> Option<String> {
+    let only = |own: u32, other: u32| {
+        let apart = wishes.iter().zip(tables).filter(|(_, tables)| tables.iter().all(|table| table.id != other));
+        let mut found = apart.filter_map(|(wish, tables)| {
+            Some((&wish.subscription, &tables.iter().find(|table| table.id == own)?.name))
+        });
+        found.next().map(|(subscription, name): (&String, &TableName)| format!("{name} in {subscription}"))
+    };
+    let (child, parent) = only(child, parent).zip(only(parent, child))?;
+    Some(format!(
+        "a foreign key ties {child} to {parent}, and only within one subscription do changes keep their order. Put both tables in one."
+    ))
+}
+
+impl Source {
+    /// Each with its remedy.
+    pub async fn risks(&mut self, wishes: &[Wish], layout: &Layout) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Found {
+            findings: Vec<String>,
+            ties: Vec<(u32, u32)>,
+        }
+        let query = format!(
+            "WITH keep (bytes) AS (SELECT setting::float8 * 2 ^ 20 FROM pg_settings WHERE name = 'max_slot_wal_keep_size')
+             SELECT ARRAY({SETTINGS}) AS findings, ARRAY(SELECT DISTINCT jsonb_build_array(conrelid::int8, confrelid::int8) FROM pg_constraint
+                 WHERE {} AND contype = 'f' AND conparentid = 0) AS ties",
+            wishes.len() > 1
+        );
+        let tables = oids(layout.tables.iter().flatten().map(|table| table.id));
+        let query = query.replace(":objects", &literal(&self.objects)).replace(":tables", &tables);
+        let found: Vec<Found> = rows(&mut self.connection, &query).await.doing("read the source's settings")?;
+        let of_found = found.into_iter().flat_map(|Found { findings, ties }| {
+            findings
+                .into_iter()
+                .chain(ties.into_iter().filter_map(|(child, parent)| of_tie(child, parent, wishes, &layout.tables)))
+        });
+        Ok(layout.steps.iter().map(of_step).chain(of_found).map(|finding| printable(&finding)).collect())
+    }
+}

@@ -1,0 +1,154 @@
+//! The SQL by which a person can mend differences. No I/O.
+
+use millrace_model::{compare::End, printable, quote_identifier};
+
+use super::{
+    listing::{Pair, Values},
+    sql::Pairing,
+};
+use crate::sql::{column_list, list, literal};
+
+/// One table's statements.
+pub struct Script<'a> {
+    end: End,
+    pairing: &'a Pairing<'a>,
+    /// The table's name and columns at that end. `None` if the destination's rows do not tell the source's.
+    names: Option<(String, &'a [String])>,
+    /// How many tables lie above it by foreign keys.
+    depth: i32,
+    is_referred_to: bool,
+    deletes: Vec<String>,
+    updates: Vec<String>,
+    inserts: Vec<String>,
+}
+
+fn constant(value: &Option<String>) -> String {
+    value.as_deref().map_or("NULL".into(), |text| literal(text).trim_start().to_owned())
+}
+
+pub fn whole(stream: &str, end: End, statements: &[String], is_whole: bool) -> String {
+    let mut lines = vec![match end {
+        End::Destination => format!("-- For the destination of {stream}."),
+        End::Source => format!(
+            "-- For the source of {stream}. These changes are replicated too, so let its on_conflict be \"force\" meanwhile."
+        ),
+    }];
+    lines.extend((!is_whole).then(|| "-- These are only the first differences.".into()));
+    lines.push(
+        "BEGIN;\nSET LOCAL client_encoding = 'UTF8'; SET LOCAL lc_monetary = 'C'; SET CONSTRAINTS ALL DEFERRED;".into(),
+    );
+    list(lines.iter().chain(statements), "\n") + "\nCOMMIT;\n"
+}
+
+impl<'a> Script<'a> {
+    /// Gives its depth, and whether it is referred to.
+    pub fn ties_sql(pairing: &Pairing<'_>) -> String {
+        format!(
+            "WITH RECURSIVE above (id, depth) AS (SELECT {id}::oid, 0 UNION SELECT confrelid, depth + 1 FROM above
+                 JOIN pg_constraint ON conrelid = id AND contype = 'f' AND confrelid <> id WHERE depth < 100)
+             SELECT max(depth), EXISTS (SELECT FROM pg_constraint WHERE confrelid = {id}) FROM above",
+            id = pairing.table.id
+        )
+    }
+
+    pub fn new(end: End, pairing: &'a Pairing<'a>, ties: &[String]) -> Self {
+        let (table, compared) = (&pairing.examined.table, &pairing.examined.compared);
+        let names = match end {
+            End::Destination => Some((table.target().sql(), pairing.columns())),
+            End::Source => compared.source_columns.as_deref().map(|columns| (table.name.sql(), columns)),
+        };
+        let (deletes, updates, inserts) = Default::default();
+        Self {
+            end,
+            pairing,
+            names,
+            depth: ties[0].parse().unwrap_or(0),
+            is_referred_to: ties[1] == "t",
+            deletes,
+            updates,
+            inserts,
+        }
+    }
+
+    fn only(&self, table: &str) -> String {
+        if self.end == End::Destination { self.pairing.only.clone() } else { format!("ONLY {table}") }
+    }
+
+    /// The condition that finds this row, or one of its equals.
+    fn finds(&self, table: &str, columns: &[String], row: &Values) -> String {
+        let key = &self.pairing.examined.compared.key;
+        let values = self.pairing.columns().iter().zip(columns).zip(row.iter().map(constant));
+        if !key.is_empty() {
+            let tests = values.filter(|((own, _), _)| key.contains(own));
+            return list(tests.map(|((_, name), value)| format!("{} = {value}", quote_identifier(name))), " AND ");
+        }
+        let test = |((own, name), value): ((&String, &String), String)| {
+            let kind = self.pairing.table.column(own).map_or("text", |column| &column.type_name);
+            format!(" AND {}::text IS NOT DISTINCT FROM {value}::{kind}::text", quote_identifier(name))
+        };
+        format!(
+            "(tableoid, ctid) = (SELECT tableoid, ctid FROM {} WHERE true{} LIMIT 1)",
+            self.only(table),
+            list(values.map(test), "")
+        )
+    }
+
+    /// Returns the bytes that this adds.
+    pub fn add(&mut self, Pair { source, destination, .. }: &Pair) -> usize {
+        let Some((table, columns)) = self.names.clone() else { return 0 };
+        let (list_of, sql) =
+            match if self.end == End::Destination { (source, destination) } else { (destination, source) } {
+                (Some(wanted), Some(had)) => {
+                    let changed = columns.iter().zip(wanted).zip(had).filter(|((_, wanted), had)| wanted != had);
+                    let assignments = list(
+                        changed.map(|((name, value), _)| format!("{} = {}", quote_identifier(name), constant(value))),
+                        ", ",
+                    );
+                    let sql = format!(
+                        "UPDATE {} SET {assignments} WHERE {};",
+                        self.only(&table),
+                        self.finds(&table, columns, had)
+                    );
+                    (&mut self.updates, sql)
+                }
+                (Some(wanted), None) => (&mut self.inserts, format!("({})", list(wanted.iter().map(constant), ", "))),
+                (None, had) => {
+                    let sql = had.as_ref().map_or("false".into(), |had| self.finds(&table, columns, had));
+                    (&mut self.deletes, sql)
+                }
+            };
+        list_of.push_mut(sql).len()
+    }
+
+    /// Each with its rank: parents get their rows before their children, and lose them after. Other rows go
+    /// first, which frees their unique values. Rows of one table may refer to each other, so they share a statement.
+    pub fn finish(self) -> Vec<(i32, String)> {
+        let Some((table, columns)) = &self.names else {
+            return vec![(
+                0,
+                printable(&format!(
+                    "-- A rule filters or reshapes {}, so its source's rows cannot be told.",
+                    self.pairing.examined.table.name
+                )),
+            )];
+        };
+        let per_statement = if self.pairing.examined.compared.key.is_empty() { 1 } else { usize::MAX };
+        let (only, late) = (self.only(table), if self.is_referred_to { 1000 - self.depth } else { -1 });
+        let deletes = self
+            .deletes
+            .chunks(per_statement)
+            .map(|tests| (late, format!("DELETE FROM {only} WHERE {};", tests.join("\n    OR "))));
+        let inserts = self.inserts.chunks(usize::MAX).map(|rows| {
+            let rank = 3 * self.depth + if self.is_referred_to { 0 } else { 2 };
+            (
+                rank,
+                format!(
+                    "INSERT INTO {table}{} OVERRIDING SYSTEM VALUE VALUES\n    {};",
+                    column_list(*columns),
+                    rows.join(",\n    ")
+                ),
+            )
+        });
+        deletes.chain(inserts).chain(self.updates.iter().map(|sql| (3 * self.depth + 1, sql.clone()))).collect()
+    }
+}

@@ -1,0 +1,141 @@
+//! The statements that pair the source's rows with a table's, and mend that. No I/O.
+
+use millrace_model::{compare::Ranges, quote_identifier};
+use millrace_schedule::Examined;
+
+use crate::{
+    compare::{has_keys, in_ranges},
+    sql::{column_list, list},
+    target::{catalog::TargetTable, plan::EQUALS},
+};
+
+pub const THEIRS: &str = "pg_temp.millrace_theirs";
+/// A row for each difference, with the places of the source's row and of the destination's.
+pub const FOUND: &str = "pg_temp.millrace_found";
+
+pub struct Pairing<'a> {
+    pub examined: &'a Examined,
+    pub table: &'a TargetTable,
+    pub only: String,
+}
+
+fn of(alias: &str, columns: &[String]) -> String {
+    list(columns.iter().map(|name| format!("{alias}.{}", quote_identifier(name))), ", ")
+}
+
+/// Joins the source's row `s` and the destination's `t` to the difference `f`.
+fn places() -> [String; 2] {
+    [format!("s.ctid {EQUALS} f.theirs"), format!("t.ctid {EQUALS} f.ours AND t.tableoid {EQUALS} f.part")]
+}
+
+impl<'a> Pairing<'a> {
+    pub fn new(examined: &'a Examined, table: &'a TargetTable) -> Self {
+        let name = examined.table.target().sql();
+        Self { examined, table, only: if table.partitioned { name } else { format!("ONLY {name}") } }
+    }
+
+    pub fn columns(&self) -> &'a [String] {
+        &self.examined.compared.columns
+    }
+
+    pub fn create_theirs(&self) -> String {
+        format!(
+            "CREATE TEMP TABLE {THEIRS} ON COMMIT DROP AS SELECT {} FROM {} t WITH NO DATA",
+            of("t", self.columns()),
+            self.only
+        )
+    }
+
+    /// Equal rows cancel out, as often as they occur. Of the rest, those of one key are an update.
+    pub fn find(&self, ranges: Option<&Ranges>, own_rows: &str) -> String {
+        let Examined { compared, omissions, takes_updates, .. } = self.examined;
+        let ranges =
+            compared.hashing.as_ref().zip(ranges).map(|(hashing, ranges)| in_ranges(self.columns(), hashing, ranges));
+        let chosen = list(
+            [Some(own_rows.to_owned()), ranges, compared.keys.as_ref().map(has_keys)].into_iter().flatten(),
+            " AND ",
+        );
+        let text = |columns: &[String]| format!("ROW({})::pg_catalog.text COLLATE pg_catalog.\"C\"", of("t", columns));
+        let hash = format!("pg_catalog.hashtextextended({}, 0)", text(self.columns()));
+        let key = if compared.key.is_empty() { "hash".into() } else { text(&compared.key) };
+        let side = |from: &str, condition: &str| {
+            format!(
+                "SELECT *, row_number() OVER (PARTITION BY hash) FROM (SELECT t.ctid AS place, t.tableoid AS part, {hash} AS hash FROM {from} t WHERE {condition}) AS hashed"
+            )
+        };
+        let keyed = |from: &str, place: &str, part: &str| {
+            let key = if compared.key.is_empty() { format!("f.{key}") } else { key.clone() };
+            format!(
+                "SELECT *, row_number() OVER (PARTITION BY key) FROM (SELECT f.{place} AS place, f.part, {key} AS key
+                 FROM odd f JOIN {from} t ON t.ctid {EQUALS} f.{place} {part}) AS keyed"
+            )
+        };
+        format!(
+            "CREATE TEMP TABLE {FOUND} ON COMMIT DROP AS WITH odd AS MATERIALIZED (
+                 SELECT s.place AS theirs, d.place AS ours, d.part, hash FROM ({}) s FULL JOIN ({}) d USING (hash, row_number)
+                 WHERE s.place IS NULL OR d.place IS NULL)
+             SELECT s.place AS theirs, d.place AS ours, d.part, key FROM ({}) s FULL JOIN ({}) d USING (key, row_number)
+             WHERE CASE WHEN d.place IS NULL THEN NOT {} WHEN s.place IS NULL THEN NOT {} ELSE {takes_updates} END; ANALYZE {FOUND}",
+            side(THEIRS, &compared.keys.as_ref().map_or("true".into(), has_keys)),
+            side(&self.only, &chosen),
+            keyed(THEIRS, "theirs", ""),
+            keyed(&self.only, "ours", &format!("AND t.tableoid {EQUALS} f.part")),
+            omissions.lacks_rows,
+            omissions.keeps_rows,
+        )
+    }
+
+    /// Gives each difference's place, and the source's and the destination's values as JSON.
+    pub fn values(&self) -> String {
+        let row = |alias: &str, place: &str| {
+            let value = |name: &String| {
+                format!("CASE num_nulls({alias}.{0}) WHEN 0 THEN concat({alias}.{0}) END", quote_identifier(name))
+            };
+            format!(
+                "to_json(CASE WHEN f.{place} IS NOT NULL THEN ARRAY[{}]::text[] END)",
+                list(self.columns().iter().map(value), ", ")
+            )
+        };
+        let [theirs, ours] = places();
+        format!(
+            "SELECT f.ctid, {}, {} FROM {FOUND} f LEFT JOIN {THEIRS} s ON {theirs} LEFT JOIN {} t ON {ours} ORDER BY length(f.key::text), f.key",
+            row("s", "theirs"),
+            row("t", "ours"),
+            self.only
+        )
+    }
+
+    /// An UPDATE cannot assign such a column.
+    pub fn has_fixed_identity(&self) -> bool {
+        self.assigned().iter().any(|name| self.table.column(name).is_some_and(|column| column.always_identity))
+    }
+
+    fn assigned(&self) -> Vec<&String> {
+        self.columns().iter().filter(|name| !self.examined.compared.key.contains(name)).collect()
+    }
+
+    /// `wholly` also takes the rows that are to be updated.
+    fn delete_and_insert(&self, wholly: bool) -> [String; 2] {
+        let ([theirs, ours], name) = (places(), self.examined.table.target().sql());
+        [
+            format!("DELETE FROM {} t USING {FOUND} f WHERE {ours} AND (f.theirs IS NULL OR {wholly})", self.only),
+            format!(
+                "INSERT INTO {name}{} OVERRIDING SYSTEM VALUE SELECT s.* FROM {FOUND} f JOIN {THEIRS} s ON {theirs} WHERE f.ours IS NULL OR {wholly}",
+                column_list(self.columns())
+            ),
+        ]
+    }
+
+    pub fn mend(&self) -> String {
+        let ([delete, insert], [theirs, ours]) = (self.delete_and_insert(false), places());
+        let assignments = list(self.assigned().iter().map(|name| format!("{0} = s.{0}", quote_identifier(name))), ", ");
+        let update =
+            format!("UPDATE {} t SET {assignments} FROM {FOUND} f JOIN {THEIRS} s ON {theirs} WHERE {ours}", self.only);
+        list([Some(delete), (!assignments.is_empty()).then_some(update), Some(insert)].into_iter().flatten(), "; ")
+    }
+
+    /// The same without updates. The destination's own columns of those rows start afresh.
+    pub fn replace(&self) -> String {
+        self.delete_and_insert(true).join("; ")
+    }
+}

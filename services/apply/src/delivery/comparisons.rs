@@ -1,0 +1,324 @@
+//! The stream's part in comparisons, which it carries out one at a time.
+//!
+//! For an operator's, it waits for the source's snapshot, comes to exactly there, and goes on once the
+//! destination's has been opened. Tables that are to be mended stay there, and catch up afterwards.
+//! Mixed tables take no changes anyway, so for them the stream only has to have passed the snapshot.
+
+use std::time::Duration;
+
+use millrace_model::{
+    Conflict, Fault, Op, Position, Result,
+    compare::{Ask, Compared, ComparedTable, Comparison},
+    report::Phase,
+    schema::{Kind, SchemaChange},
+};
+use millrace_schedule::{Examined, Stage};
+use millrace_wire::CompareStart;
+use tokio::{sync::oneshot, task::JoinSet, time::Instant};
+
+use super::Delivery;
+use crate::exchange::{Exchange, Opened};
+
+const LONGEST_HOLD: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_millis(500);
+const MOST_TRIES: u32 = 10;
+
+enum Step {
+    Asked(oneshot::Receiver<CompareStart>),
+    Started(CompareStart),
+    Examining(Position),
+}
+
+struct Running {
+    /// `None` for mixed tables.
+    number: Option<u64>,
+    asked: Comparison,
+    tables: Vec<u32>,
+    step: Step,
+    opened: Option<oneshot::Sender<Opened>>,
+    task: JoinSet<Result<Compared>>,
+}
+
+#[derive(Default)]
+pub struct Comparisons {
+    /// Operators', oldest first.
+    pending: Vec<(u64, Comparison)>,
+    running: Option<Running>,
+    tries: u32,
+    retry_at: Option<Instant>,
+    scheduled_at: Option<Instant>,
+}
+
+pub enum News {
+    Ended(Result<Compared>),
+    Scheduled,
+    /// Something may be due.
+    Other,
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => tokio::time::sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
+}
+
+impl Comparisons {
+    /// Cancelling it loses nothing.
+    pub async fn next(&mut self) -> News {
+        let Some(running) = &mut self.running else {
+            return tokio::select! {
+                () = until(self.retry_at) => { self.retry_at = None; News::Other }
+                () = until(self.scheduled_at) => News::Scheduled,
+            };
+        };
+        if let Step::Asked(started) = &mut running.step
+            && !started.is_terminated()
+            && let Ok(start) = started.await
+        {
+            running.step = Step::Started(start);
+            return News::Other;
+        }
+        News::Ended(
+            running
+                .task
+                .join_next()
+                .await
+                .expect("there is one task")
+                .unwrap_or_else(|error| Err(Fault::passing(error))),
+        )
+    }
+
+    fn aligning(&self) -> Option<&Step> {
+        self.running
+            .as_ref()
+            .filter(|running| running.number.is_some() && running.opened.is_some())
+            .map(|running| &running.step)
+    }
+
+    pub fn holds_stream(&self) -> bool {
+        matches!(self.aligning(), Some(Step::Asked(_)))
+    }
+
+    /// The snapshot that the stream is to come to, and not pass.
+    pub fn limit(&self) -> Option<Position> {
+        if let Some(Step::Started(start)) = self.aligning() { Some(start.snapshot) } else { None }
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.pending.last().map_or(0, |(number, _)| *number)
+    }
+
+    /// The examiner's locks would hold such a change up, and its tables have to come to it first.
+    pub fn check_untouched_by(&self, change: &SchemaChange) -> Result<()> {
+        let Some(Running { tables, step: Step::Examining(_), .. }) = &self.running else { return Ok(()) };
+        let keys = change.objects.iter().flat_map(|object| [Some(object.key), object.whole]).flatten();
+        let touches = keys.chain(change.dropped.iter().map(|dropped| dropped.key)).any(|key| tables.contains(&key.1))
+            || change.objects.iter().any(|object| matches!(object.kind, Kind::Type | Kind::Domain | Kind::Composite));
+        if touches {
+            Err(Fault::passing("the schema has changed during a comparison, which starts again"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Delivery<'_> {
+    pub(super) async fn read_comparisons(&mut self) -> Result<()> {
+        self.comparisons.pending = self.store.pending_comparisons(&self.stream.id).await?;
+        Ok(())
+    }
+
+    pub(super) async fn schedule_diffs(&mut self) -> Result<()> {
+        if let Some(every) = self.stream.settings.diff_every.filter(|_| self.ledger.terms.mends) {
+            let age = self.store.last_diff(&self.stream.id).await?.map_or(every.0, |last| last.age);
+            self.comparisons.scheduled_at = Instant::now().checked_add(every.0.saturating_sub(age));
+        }
+        Ok(())
+    }
+
+    /// Whether conflicts in this table are left to a comparison.
+    pub(super) fn will_be_mended(&self, table: u32) -> bool {
+        let mut mends = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends);
+        self.ledger.table(table).is_some_and(|entry| {
+            entry.by_hand || entry.stage == Stage::Mixed || mends.any(|(_, asked)| asked.takes(&entry.table))
+        })
+    }
+
+    pub(super) fn mends_any(&self) -> bool {
+        self.comparisons.pending.iter().any(|(_, asked)| asked.mends)
+            || self.ledger.phase() == Phase::Loading && self.ledger.tables().any(|entry| entry.by_hand)
+    }
+
+    /// Makes sure that this row is among those that are mended.
+    pub(super) async fn leave_to_mending(&mut self, table: u32, conflict: &Conflict) -> Result<()> {
+        let Some(entry) = self.ledger.table(table).cloned() else { return Ok(()) };
+        if entry.by_hand || entry.stage == Stage::Mixed {
+            self.ledger.doubt(table);
+            return Ok(());
+        }
+        let covers = |asked: &Comparison| {
+            asked.mends && asked.takes(&entry.table) && (!asked.is_partial() || asked.lists(&conflict.key))
+        };
+        if !self.comparisons.pending.iter().any(|(_, asked)| covers(asked)) {
+            let pattern = entry.table.name.to_string().parse().map_err(Fault::passing)?;
+            self.store
+                .add_comparison(
+                    &self.stream.id,
+                    &Comparison { tables: vec![pattern], mends: true, ..Comparison::default() },
+                )
+                .await?;
+            self.reporter.add_notes(vec![format!(
+                "all of {} is repaired, since it met a conflict during a load of some rows.",
+                entry.table.name
+            )]);
+            self.read_comparisons().await?;
+        }
+        Ok(())
+    }
+
+    /// Begins the next that can begin, and opens the destination for one whose snapshot the stream has come to.
+    pub(super) async fn advance_comparisons(&mut self) -> Result<()> {
+        match &self.comparisons.running {
+            None if self.comparisons.retry_at.is_none() => self.begin_comparison(),
+            Some(Running { step: Step::Started(start), opened: Some(_), .. })
+                if start.snapshot <= self.ledger.progress().done.at =>
+            {
+                return self.open_examiner(start.clone()).await;
+            }
+            Some(Running { step: Step::Examining(_), asked, tables, .. }) if asked.mends => {
+                let stands = |id: &u32| self.ledger.table(*id).is_none_or(|entry| !entry.stage.awaits_rows());
+                return tables
+                    .iter()
+                    .all(stands)
+                    .then_some(())
+                    .ok_or_else(|| Fault::passing("a table that was being mended must be loaded"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn begin_comparison(&mut self) {
+        let mixed = if self.ledger.phase() == Phase::Live { Vec::new() } else { self.ledger.mixed() };
+        let (number, asked, ids) = match self.comparisons.pending.first().filter(|_| mixed.is_empty()) {
+            Some((number, asked)) => {
+                let Some(mut live) = self.ledger.live_tables() else { return };
+                live.retain(|id| self.ledger.table(*id).is_some_and(|entry| asked.takes(&entry.table)));
+                (Some(*number), asked.clone(), live)
+            }
+            None if mixed.is_empty() => return,
+            None => (None, Comparison { mends: true, ..Comparison::default() }, mixed),
+        };
+        let tables = ids.iter().filter_map(|id| self.ledger.table(*id)).map(|entry| entry.table.clone()).collect();
+        let exchange = Exchange {
+            store: self.store.clone(),
+            queues: self.shared_queues.clone(),
+            stream: self.stream.id.clone(),
+            queue: self.stream.comparison_queue(&self.store.installation),
+            ask: Ask { tables, keys: asked.keys.clone() },
+            asked: asked.clone(),
+            patience: if number.is_some() { LONGEST_HOLD } else { Duration::MAX },
+        };
+        let ((started, start), (opened, open), mut task) = (oneshot::channel(), oneshot::channel(), JoinSet::new());
+        task.spawn(exchange.run(started, open));
+        // Batches that agents have begun would keep a snapshot on their server waiting.
+        self.rewind |= number.is_some();
+        self.comparisons.running =
+            Some(Running { number, asked, tables: ids, step: Step::Asked(start), opened: Some(opened), task });
+    }
+
+    async fn open_examiner(&mut self, CompareStart { snapshot, tables }: CompareStart) -> Result<()> {
+        let Some(running) = &mut self.comparisons.running else { return Ok(()) };
+        let (Some(opened), is_operators, asked) =
+            (running.opened.take(), running.number.is_some(), running.asked.clone())
+        else {
+            return Ok(());
+        };
+        let stage = if is_operators { Stage::Live } else { Stage::Mixed };
+        let examined = |compared: ComparedTable| {
+            let table = self.ledger.table(compared.id).filter(|entry| entry.stage == stage)?.table.clone();
+            // A load has taken away what a rule had kept.
+            let rule =
+                table.binding.as_ref().filter(|_| is_operators).map(|binding| binding.rule.clone()).unwrap_or_default();
+            Some(Examined { table, compared, omissions: rule.omissions(), takes_updates: rule.passes(Op::Update) })
+        };
+        let is_in_place =
+            self.ledger.can_compare_at(snapshot) && (!is_operators || self.ledger.progress().done.at == snapshot);
+        let Some(examined) = tables.into_iter().map(examined).collect::<Option<Vec<_>>>().filter(|_| is_in_place)
+        else {
+            return Ok(());
+        };
+        let (tables, ids): (Vec<_>, Vec<_>) = examined.iter().map(|it| (&it.table, it.table.id)).unzip();
+        let examiner = match self.sink.examine(&tables, &asked).await {
+            Ok(examiner) => examiner,
+            Err(fault) => {
+                self.store.close_exchange(&self.stream.id).await?;
+                return self.end_comparison(Err(fault)).await;
+            }
+        };
+        if asked.mends && is_operators {
+            self.sink.untie(&tables, snapshot).await?;
+            self.ledger.hold_for_mending(&ids);
+            self.commit().await?;
+        }
+        self.comparisons.running.iter_mut().for_each(|running| running.step = Step::Examining(snapshot));
+        let _ = opened.send((examiner, examined));
+        Ok(())
+    }
+
+    pub(super) async fn take_news(&mut self, news: News) -> Result<()> {
+        match news {
+            News::Ended(outcome) => self.end_comparison(outcome).await,
+            News::Scheduled => {
+                let every = self.stream.settings.diff_every;
+                self.comparisons.scheduled_at = every.and_then(|every| Instant::now().checked_add(every.0));
+                if self.comparisons.pending.is_empty() {
+                    self.store.add_comparison(&self.stream.id, &Comparison::default()).await?;
+                }
+                self.read_comparisons().await
+            }
+            News::Other => Ok(()),
+        }
+    }
+
+    async fn end_comparison(&mut self, outcome: Result<Compared>) -> Result<()> {
+        let Some(Running { number, asked, tables, step, .. }) = self.comparisons.running.take() else { return Ok(()) };
+        self.ledger.release_mending();
+        if let (None, Step::Examining(snapshot), Ok(_)) = (number, step, &outcome) {
+            self.ledger.mended(&tables, snapshot);
+        }
+        self.commit().await?;
+        self.comparisons.tries += 1;
+        match (number, &outcome) {
+            (_, Err(fault)) if fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES) => {
+                tracing::warn!("{}: a comparison starts again: {fault}", self.stream.name());
+                self.comparisons.retry_at = Some(Instant::now() + RETRY * self.comparisons.tries.min(MOST_TRIES));
+                return Ok(());
+            }
+            (None, Err(fault)) => {
+                return Err(Fault {
+                    remedy: format!("{} Then run `millrace resume {}`.", fault.remedy, self.stream.name()),
+                    ..fault.clone()
+                });
+            }
+            (None, Ok(_)) => {}
+            (Some(number), _) => {
+                let is_of_all = asked.tables.is_empty() && !asked.is_partial();
+                let remaining =
+                    outcome.as_ref().ok().filter(|_| is_of_all).map(|found| if asked.mends { 0 } else { found.total });
+                match (&outcome, remaining) {
+                    (Err(fault), _) => tracing::warn!("{}: a comparison has failed: {fault}", self.stream.name()),
+                    (_, Some(rows @ 1..)) => {
+                        tracing::warn!("{}: a diff has found {rows} rows differing", self.stream.name())
+                    }
+                    _ => {}
+                }
+                self.reporter.flush().await?;
+                self.store.end_comparison(number, &outcome, remaining).await?;
+            }
+        }
+        self.comparisons.tries = 0;
+        self.read_comparisons().await
+    }
+}

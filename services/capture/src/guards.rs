@@ -1,0 +1,32 @@
+//! Capture's part of switchovers: blocking the source's writes, and letting them in again.
+
+use millrace_model::{Id, Result, TableName, switchover::Switchover};
+use millrace_postgres::source::{Outcome, Source};
+use millrace_store::Plan;
+
+use crate::{publication::Wanted, state::Capture};
+
+/// This capture's, each with whether it is to block.
+pub fn guards<'p>(plan: &'p Plan, capture: &'p Id) -> impl Iterator<Item = (&'p Switchover, bool)> {
+    let is_own = move |own: &&Switchover| plan.stream(&own.stream).is_some_and(|stream| stream.capture == *capture);
+    plan.switchovers.iter().filter(is_own).filter_map(|own| Some((own, own.wants_block()?)))
+}
+
+/// Returns the lock that this waits for, if any.
+pub async fn keep(capture: &Capture, source: &mut Source, plan: &Plan, wanted: &Wanted) -> Result<Option<String>> {
+    for (Switchover { guard, subscription, .. }, blocks) in guards(plan, &capture.plan.id) {
+        if blocks {
+            let layout = source.layout(&wanted.subscriptions).await?;
+            let own =
+                wanted.subscriptions.iter().zip(&layout.tables).filter(|(wish, _)| wish.subscription == *subscription);
+            let tables: Vec<&TableName> = own.flat_map(|(_, tables)| tables).map(|table| &table.name).collect();
+            if let Outcome::Busy(lock) = source.block_writes(guard, &tables).await? {
+                return Ok(Some(lock));
+            }
+        } else {
+            source.allow_writes(Some(guard)).await?;
+        }
+        capture.report(|report| _ = report.guards.insert(guard.clone(), blocks)).await?;
+    }
+    Ok(None)
+}

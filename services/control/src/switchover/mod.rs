@@ -1,0 +1,129 @@
+//! `switchover`. Its steps are in the store, so any control can take it on from where it stands.
+
+mod reverse;
+mod steps;
+
+use std::time::Duration;
+
+use millrace_model::{
+    Id,
+    api::SwitchOver,
+    switchover::{Step, Switchover},
+};
+use millrace_postgres::source::GUARD;
+use millrace_store::Edit;
+use uuid::Uuid;
+
+use crate::{
+    Control, Error,
+    commands::{capture_of, finish},
+    jobs::Goal,
+    status::View,
+};
+
+pub(crate) use steps::standing;
+
+const USUAL_TIMEOUT: f64 = 60.0;
+const LONGEST_TIMEOUT: f64 = 86_400.0;
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+
+impl Control {
+    pub async fn switch_over(&self, SwitchOver { stream: name, reverse, timeout }: SwitchOver) -> Result<Uuid, Error> {
+        let timeout = timeout.unwrap_or(USUAL_TIMEOUT).clamp(0.0, LONGEST_TIMEOUT);
+        let deadline = self.store.overview().await?.now + (timeout * 1e6) as i64;
+        let job = match self.take_up_switchover(&name, deadline).await? {
+            Some(job) => job,
+            None => self.begin_switchover(&name, reverse, deadline).await?,
+        };
+        tokio::spawn(self.clone().drive_switchovers());
+        Ok(job)
+    }
+
+    /// A second run follows the first, and gives it more time.
+    async fn take_up_switchover(&self, name: &str, deadline: i64) -> Result<Option<Uuid>, Error> {
+        let mut edit = self.store.edit().await?;
+        let has_stream = edit.plan.streams.iter().any(|stream| !stream.ending && stream.subscription == name);
+        let is_it = |own: &&mut Switchover| {
+            (own.name() == name || own.subscription == name && (own.is_under_way() || !has_stream))
+                && own.step >= Step::CatchingUp
+        };
+        let Some(own) = edit.plan.switchovers.iter_mut().find(is_it) else { return Ok(None) };
+        own.deadline = deadline;
+        let goal = Goal::SwitchedOver(own.guard.clone());
+        finish(edit, goal, &[]).await.map(Some)
+    }
+
+    async fn begin_switchover(&self, name: &str, wants_reverse: bool, deadline: i64) -> Result<Uuid, Error> {
+        let reverse = if wants_reverse { Some(self.plan_reverse(name).await?) } else { None };
+        let (guard, mut is_first) = (format!("{GUARD}{}", Id::random()), true);
+        let begin = |edit: &mut Edit, view: &View<'_>| {
+            let stream = view.stream;
+            if !std::mem::take(&mut is_first) {
+                return Err(Error::Malformed(
+                    "name the stream whose destination is to take the writes, as SUBSCRIPTION/DESTINATION".into(),
+                ));
+            } else if !stream.is_between_databases(view.source) {
+                return Err(Error::NotNow(format!(
+                    "only a stream from one database to another can be switched over, and {name} is none"
+                )));
+            } else if edit
+                .plan
+                .switchovers
+                .iter()
+                .any(|own| own.subscription == stream.subscription && own.step > Step::Revived)
+            {
+                return Err(Error::NotNow(format!(
+                    "another stream of {} has been switched over, or is being",
+                    stream.subscription
+                )));
+            }
+            let capture = capture_of(&mut edit.plan, &view.source.id);
+            capture.marker += 1;
+            let (subscription, destination, marker) =
+                (stream.subscription.clone(), stream.destination.clone(), capture.marker);
+            // One that is being undone stays until its guard is off.
+            edit.plan.switchovers.retain(|own| !own.is_of(&subscription, &destination) || own.is_under_way());
+            edit.plan.switchovers.push(Switchover {
+                subscription,
+                destination,
+                stream: stream.id.clone(),
+                guard: guard.clone(),
+                reverse: reverse.clone(),
+                step: Step::CatchingUp,
+                marker,
+                deadline,
+                blocked_at: None,
+                ended_at: None,
+                why: None,
+            });
+            Ok(())
+        };
+        let (edit, _) = self.command(name, begin).await?;
+        finish(edit, Goal::SwitchedOver(guard), &[]).await
+    }
+
+    /// Returns once none is under way. Several of these may run at once.
+    pub async fn drive_switchovers(self) {
+        loop {
+            match self.step_switchovers().await {
+                Ok(false) => return,
+                Ok(true) => tokio::time::sleep(LOOK_EVERY).await,
+                Err(_) => tokio::time::sleep(25 * LOOK_EVERY).await,
+            }
+        }
+    }
+
+    /// Returns whether any is under way.
+    async fn step_switchovers(&self) -> Result<bool, Error> {
+        let overview = self.store.overview().await?;
+        for own in &overview.plan.switchovers {
+            let Some(next) = steps::next(own, &overview) else { continue };
+            let mut edit = self.store.edit().await?;
+            if edit.plan.switchovers == overview.plan.switchovers {
+                steps::enter(&mut edit, own.clone(), next, overview.now).await?;
+                edit.commit().await?;
+            }
+        }
+        Ok(overview.plan.switchovers.iter().any(Switchover::is_under_way))
+    }
+}

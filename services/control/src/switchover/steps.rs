@@ -1,0 +1,168 @@
+//! When a switchover goes on to its next step, and what entering each one orders.
+
+use millrace_model::{
+    api::State,
+    report::Phase,
+    switchover::{Step, Switchover},
+};
+use millrace_postgres::switchover::{REFRESH_VIEWS, allow_writes_sql};
+use millrace_store::{Edit, Overview, Plan, StreamPlan};
+
+use super::reverse;
+use crate::{
+    Error,
+    commands::capture_of,
+    define::derive_plan,
+    jobs::{Standing, described},
+    status::View,
+};
+
+/// How long after its deadline a job still waits for what is already decided, in microseconds.
+const GRACE: i64 = 5_000_000;
+
+/// With why, for undoing.
+pub type Next = (Step, Option<String>);
+
+fn opposite<'p>(own: &Switchover, plan: &'p Plan) -> Option<&'p StreamPlan> {
+    let (subscription, destination) = own.reverse.as_ref()?;
+    plan.streams.iter().find(|it| !it.ending && (&it.subscription, &it.destination) == (subscription, destination))
+}
+
+fn views<'a>(own: &Switchover, overview: &'a Overview) -> [Option<View<'a>>; 2] {
+    [overview.plan.stream(&own.stream), opposite(own, &overview.plan)]
+        .map(|stream| stream.map(|stream| View::new(overview, stream)))
+}
+
+/// The stream that the present step waits for.
+fn awaited<'a>(own: &Switchover, overview: &'a Overview) -> Option<View<'a>> {
+    let [forward, back] = views(own, overview);
+    if matches!(own.step, Step::Preparing | Step::Reversing) { back } else { forward }
+}
+
+pub fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
+    let (view, has_reverse) = (awaited(own, overview), own.reverse.is_some());
+    let guard = view.as_ref().and_then(|view| view.capture.report.guards.get(&own.guard).copied());
+    let has_passed = view.as_ref().is_some_and(|view| view.is_caught_up(own.marker));
+    if own.can_be_undone() {
+        let why = match &view {
+            None => Some("its stream has been removed".to_owned()),
+            Some(view) if view.state().needs_a_person() || view.findings(true).next().is_some() => {
+                Some(described(view))
+            }
+            Some(view) if view.state() == State::Paused && own.step != Step::Preparing => Some(described(view)),
+            Some(view) if view.apply.report.tables_aside > 0 => Some("tables are set aside; resume them first".into()),
+            Some(view) => (overview.now > own.deadline).then(|| format!("it timed out while {}", described(view))),
+        };
+        if why.is_some() {
+            return Some((if own.step == Step::CatchingUp { Step::Undone } else { Step::Undoing }, why));
+        }
+    }
+    let step = match own.step {
+        Step::CatchingUp if has_passed => Step::Blocking,
+        Step::Blocking if guard == Some(true) => Step::Draining,
+        Step::Draining if has_passed => {
+            if has_reverse {
+                Step::Preparing
+            } else {
+                Step::Opening
+            }
+        }
+        Step::Preparing if view.as_ref().is_some_and(|view| view.capture.report.marker >= own.marker) => Step::Opening,
+        Step::Opening if has_passed || view.is_none() => Step::Retiring,
+        // What the opposite stream writes must not come back.
+        Step::Retiring if view.as_ref().is_none_or(|view| view.stream.target_cleared) => {
+            if has_reverse {
+                Step::Reversing
+            } else {
+                Step::Done
+            }
+        }
+        Step::Reversing if has_passed || view.as_ref().is_none_or(|view| view.state().needs_a_person()) => Step::Done,
+        Step::Undoing if guard == Some(false) || view.is_none() => Step::Undone,
+        _ => return None,
+    };
+    Some((step, own.why.clone()))
+}
+
+fn ask_marker(plan: &mut Plan, stream: Option<StreamPlan>) -> u64 {
+    let Some(capture) = stream.map(|stream| capture_of(plan, &stream.capture)) else { return 0 };
+    capture.marker += 1;
+    capture.marker
+}
+
+fn store(edit: &mut Edit, own: &Switchover) {
+    edit.plan
+        .switchovers
+        .iter_mut()
+        .filter(|stored| stored.guard == own.guard)
+        .for_each(|stored| *stored = own.clone());
+}
+
+pub async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now: i64) -> Result<(), Error> {
+    let (left, forward) = (std::mem::replace(&mut own.step, step), edit.plan.stream(&own.stream).cloned());
+    own.why = why;
+    store(edit, &own);
+    match step {
+        Step::Blocking => own.blocked_at = Some(now),
+        Step::Draining | Step::Opening => {
+            let sql = if step == Step::Draining { REFRESH_VIEWS.to_owned() } else { allow_writes_sql(&own.stream) };
+            if forward.is_some() {
+                edit.add_passthrough(std::slice::from_ref(&own.stream), &sql).await?;
+            }
+            own.marker = ask_marker(&mut edit.plan, forward);
+        }
+        Step::Preparing => match reverse::define(edit, &own) {
+            Ok(()) => {
+                let back = opposite(&own, &edit.plan).cloned();
+                own.marker = ask_marker(&mut edit.plan, back);
+            }
+            Err(why) => (own.step, own.why) = (Step::Undoing, Some(why)),
+        },
+        Step::Undoing if left == Step::Preparing => reverse::withdraw(edit, &own),
+        Step::Retiring => _ = derive_plan(&edit.definitions, &mut edit.plan),
+        Step::Reversing => {
+            let back = opposite(&own, &edit.plan).cloned();
+            for stream in
+                edit.plan.streams.iter_mut().filter(|stream| back.as_ref().is_some_and(|back| back.id == stream.id))
+            {
+                (stream.orders.paused, stream.revision) = (false, stream.revision + 1);
+            }
+            own.marker = ask_marker(&mut edit.plan, back);
+        }
+        Step::Done | Step::Undone => own.ended_at = Some(now),
+        _ => {}
+    }
+    store(edit, &own);
+    Ok(())
+}
+
+pub(crate) fn standing(own: &Switchover, overview: &Overview) -> Standing {
+    let (name, [forward, back], is_late) = (own.name(), views(own, overview), overview.now > own.deadline + GRACE);
+    let undone = |source: &str| {
+        format!("{name} has not been switched over: {}\n{source}", own.why.as_deref().unwrap_or_default())
+    };
+    let waiting = awaited(own, overview).map(|view| format!("; {}", described(&view))).unwrap_or_default();
+    match own.step {
+        Step::Done | Step::Revived => Standing::Reached(
+            back.filter(|back| back.state().needs_a_person() || back.apply.report.phase != Phase::Live)
+                .map(|back| described(&back)),
+        ),
+        Step::Undone if forward.is_none() && own.blocked_at.is_some() => Standing::Stopped(undone(&format!(
+            "If the source still refuses writes, run DROP FUNCTION millrace.{} CASCADE there.",
+            own.guard
+        ))),
+        Step::Undone => Standing::Stopped(undone("The source takes writes.")),
+        Step::Undoing if is_late => Standing::Stopped(undone(&format!(
+            "The source takes writes again as soon as capture reaches it, or once you run DROP FUNCTION millrace.{} CASCADE there.",
+            own.guard
+        ))),
+        _ if is_late && !own.can_be_undone() => Standing::Stopped(format!(
+            "{name} timed out when the destination already had everything. The source stays blocked, and the switchover \
+             completes by itself; run it again to wait for that{waiting}"
+        )),
+        step => Standing::Pending(format!(
+            "{name}: {}{waiting}",
+            serde_json::json!(step).as_str().unwrap_or_default().replace('_', " ")
+        )),
+    }
+}
