@@ -77,7 +77,7 @@ pub async fn load(client: &Client, json: bool, request: Load) -> Outcome {
         (Some(snapshot), _) => {
             if !json {
                 remark(format!(
-                    "Copy the tables now, as with pg_dump --snapshot={snapshot} --exclude-schema=millrace --no-publications, \
+                    "Copy the tables now, as with pg_dump --snapshot={snapshot} --table='public.*' --no-publications, \
                      and then run `millrace load {stream} --done`."
                 ));
             }
