@@ -14,7 +14,7 @@ test: servers
 	cargo test --workspace --locked -- --test-threads=3 $(ONLY)
 
 # What depends on the version of PostgreSQL.
-test-cases: ONLY = agents:: backlog:: cases:: conflicts:: privileges:: random:: schema
+test-cases: ONLY = agents:: backlog:: cases:: comparisons:: conflicts:: loads:: privileges:: random:: schema
 test-cases: test
 
 lint: tools

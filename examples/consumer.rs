@@ -42,14 +42,19 @@ fn main() -> Result<(), Box<dyn Error>> {
     start.add_partition_offset(topic, 0, Offset::Beginning)?;
     consumer.assign(&start)?;
 
-    let mut tables = Tables::new();
+    let (mut tables, mut parts) = (Tables::new(), Vec::new());
     for record in consumer.iter() {
         let message: Value = serde_json::from_slice(record?.payload().unwrap_or_default())?;
         if message["resend"] == true {
             continue;
         }
-        message["changes"].as_array().into_iter().flatten().for_each(|change| apply(&mut tables, change));
+        // A first part voids any parts that had no last one.
+        if message["part"] == 1 {
+            parts.clear();
+        }
+        parts.extend(message["changes"].as_array().cloned().unwrap_or_default());
         if message["last"] == true {
+            parts.drain(..).for_each(|change| apply(&mut tables, &change));
             let counts: Vec<String> = tables.iter().map(|(name, rows)| format!("{name} {}", rows.len())).collect();
             println!("{} at {}: {}", message["type"], message["position"], counts.join(", "));
         }

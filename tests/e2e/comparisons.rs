@@ -171,3 +171,22 @@ fn a_load_of_some_rows_leaves_the_others_and_gets_a_stopped_stream_going() {
     pair.millrace.wait();
     assert_says(&labels(), &["x,new,x,item 4,x,later"]);
 }
+
+#[test]
+fn other_types_at_the_destination_and_wide_integers_hide_nothing() {
+    let pair = Pair::new(&format!("{ITEMS} CREATE TABLE wide (n bigint); INSERT INTO wide VALUES (1)"));
+    pair.target.sql("CREATE TABLE item (id text PRIMARY KEY, label text)");
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+    pair.target.sql("UPDATE wide SET n = 4294967296; DELETE FROM item WHERE id = '1'");
+    assert_eq!(differences(&pair, &[]).len(), 3);
+    pair.millrace.ok(&["pause", STREAM, "--table", "wide"]);
+    pair.millrace.run(&["diff", STREAM, "--table", "wide"]).expect(3, &["is set aside"]);
+
+    // What was passed over for a repair that fails is not forgotten.
+    pair.target.sql("ALTER TABLE item ADD CHECK (id <> '1')");
+    pair.source.sql("UPDATE item SET label = 'new' WHERE id = 1");
+    pair.millrace.until_state(STREAM, "stopped");
+    pair.millrace.run(&["repair", STREAM]).expect(3, &["violates check"]);
+    pair.millrace.try_wait(&[]).expect(1, &["is lost", "passed over for a repair"]);
+}

@@ -80,3 +80,17 @@ fn one_that_times_out_is_undone_and_one_that_dies_is_completed() {
     pair.millrace.ok(&["detach", &pair.source.url()]);
     pair.source.sql(SELL);
 }
+
+#[test]
+fn a_partition_is_blocked_through_its_parent_and_a_table_that_is_left_out_is_in_the_way() {
+    let tables = "CREATE TABLE whole (n int) PARTITION BY LIST (n); CREATE TABLE own_1 PARTITION OF whole FOR VALUES IN (1);
+                  CREATE TABLE rest PARTITION OF whole DEFAULT; CREATE UNLOGGED TABLE own_2 (n int)";
+    let pair = Pair::new(tables).start(&["--tables", "own_*"]);
+    pair.millrace.wait();
+    pair.millrace.run(&["switchover", "mirror"]).expect(1, &["own_2 is left out"]);
+    pair.source.sql("DROP TABLE own_2");
+    pair.millrace.wait();
+    pair.millrace.ok(&["switchover", "mirror"]);
+    assert_says(&pair.source.try_sql("INSERT INTO whole VALUES (1)").unwrap_err(), &["has been switched over"]);
+    pair.source.sql("INSERT INTO whole VALUES (2)");
+}

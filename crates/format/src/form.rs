@@ -20,7 +20,11 @@ pub struct Form {
     pub table: TableRef,
     pub database: String,
     pub columns: Vec<ColumnForm>,
+    /// The columns by which the log names its rows.
     pub key: Vec<String>,
+    /// Set if its primary key has other columns than those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub other_primary_key: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,12 +93,15 @@ impl Form {
             Some(Detail::Constraint { key: Some(key), columns, .. }) if key == "PRIMARY KEY" => Some(columns.clone()),
             _ => None,
         });
+        let is_other = |key: &Vec<String>| !identity.is_empty() && BTreeSet::from_iter(key) != BTreeSet::from_iter(&identity);
+        let (other_primary_key, primary) = if primary.as_ref().is_some_and(is_other) { (primary, None) } else { (None, primary) };
         let table = TableRef { name: table.target(), ancestors: Vec::new(), ..table.clone() };
         Self {
             table,
             database: database.into(),
             columns: columns.into_values().collect(),
             key: primary.unwrap_or(identity),
+ other_primary_key,
         }
     }
 
@@ -134,6 +141,7 @@ impl Table {
             database: database.into(),
             columns: Vec::new(),
             key: Vec::new(),
+            other_primary_key: None,
         };
         let form = form.cloned().unwrap_or_else(unknown);
         let column = |sent: &ShapeColumn| {
@@ -155,7 +163,7 @@ impl Table {
             form,
         };
         let identifying = (0..shape.columns.len()).filter(|index| shape.columns[*index].identifies);
-        table.identity = table.key().filter(|_| shape.full_identity).unwrap_or_else(|| identifying.collect());
+        table.identity = table.find(&table.form.key).filter(|_| shape.full_identity).unwrap_or_else(|| identifying.collect());
         // Only some versions log these, and no load has them.
         table.identity.iter().for_each(|index| table.columns[*index].generated &= shape.full_identity);
         table.identity.retain(|index| !table.columns[*index].generated);
@@ -164,7 +172,11 @@ impl Table {
 
     /// The columns of its primary key, in that key's order.
     pub fn key(&self) -> Option<Vec<usize>> {
-        let found = self.form.key.iter().map(|name| self.columns.iter().position(|column| column.name == *name));
+        self.find(self.form.other_primary_key.as_ref().unwrap_or(&self.form.key))
+    }
+
+    fn find(&self, names: &[String]) -> Option<Vec<usize>> {
+        let found = names.iter().map(|name| self.columns.iter().position(|column| column.name == *name));
         found.collect::<Option<Vec<_>>>().filter(|key| !key.is_empty())
     }
 

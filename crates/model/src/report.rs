@@ -214,6 +214,9 @@ pub struct Finding {
     pub message: String,
     /// It gets nothing at all.
     pub fatal: bool,
+    /// It is about a table that is selected and not replicated.
+    #[serde(default)]
+    pub leaves_out: bool,
 }
 
 /// Asks capture what these subscriptions would mean for a source, changing nothing.

@@ -16,7 +16,8 @@ fn row_hash(columns: &[String], hashing: &Hashing) -> String {
     let hashes = columns.iter().zip(&hashing.integers).zip(1..).map(|((name, is_integer), seed): (_, u32)| {
         let name = quote_identifier(name);
         let hash = match is_integer {
-            true => format!("pg_catalog.hashint8extended({name}, {seed})"),
+            // As a value, a bigint would be folded to 32 bits; as the seed, it is not.
+            true => format!("pg_catalog.hashint4extended({seed}, {name})"),
             false => format!("pg_catalog.hashtextextended({name}::pg_catalog.text COLLATE pg_catalog.\"C\", {seed})"),
         };
         format!("coalesce({hash}, {seed}) OPERATOR(pg_catalog.#) ")

@@ -93,6 +93,9 @@ impl Publisher {
     /// Hands on a full lot. A transaction that would outlast Kafka's is committed as far as it has come.
     async fn keep_up(&mut self) -> Result<()> {
         self.hand_on().await?;
+        if self.open.is_some_and(|open| open.showing == Showing::Resend) && self.outlet.is_pressing() {
+            return Err(Fault::blocked("it is too large to be resent within Kafka's transaction.timeout.ms; ask for a load instead", ""));
+        }
         if let Some(Open { sequence, made, .. }) = self.open.filter(|open| open.is_alone && self.outlet.is_pressing()) {
             self.standing.begun = Some(Begun { sequence, records: made, message_bytes: self.author.message_bytes() });
             self.save(Vec::new()).await?;

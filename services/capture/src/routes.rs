@@ -75,7 +75,7 @@ impl Follower<'_> {
     /// Returns when to look again.
     async fn look(&mut self, plan: &Plan, own: &CapturePlan) -> Result<Duration> {
         let (capture, wanted) = (self.capture, Wanted::of(plan, &own.id));
-        if let Some(lock) = guards::keep(capture, &mut self.source, plan, &wanted).await? {
+        if let Some(lock) = guards::set(capture, &mut self.source, plan, &wanted).await? {
             return capture.report(|report| report.awaited_lock = Some(lock)).await.map(|()| MIGRATION_RETRY);
         }
         let has_triggers = self.source.has_triggers().await?;

@@ -6,7 +6,7 @@ use millrace_model::{Result, report::SourceReport};
 use millrace_queue::Queues;
 use millrace_store::{Lease, Node, Save};
 
-use crate::{clear, connect, load, routes, slot, state::Capture, stream, topic};
+use crate::{clear, connect, guards, load, routes, slot, state::Capture, stream, topic};
 
 pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
     let Some(capture) = Capture::new(node, lease).map(Arc::new) else { return Ok(()) };
@@ -28,6 +28,7 @@ async fn capture_source(capture: &Arc<Capture>, queues: Arc<dyn Queues>) -> Resu
     let log_queue = plan.log_queue(&node.store.installation);
     let mut source = connect(&plan.settings, &*node.secrets, &capture.objects(), lease.epoch).await?;
     source.end_earlier_sessions().await?;
+    guards::lift(capture, &mut source, &node.plan()).await?;
     queues.create(&log_queue).await?;
     let start = slot::open(capture, &mut source).await?;
     let incarnation = start.incarnation;

@@ -3,6 +3,7 @@
 use millrace_model::{
     api::{Diff, Repair, State},
     compare::{Comparison, End},
+    report::{Phase, TableReport},
 };
 use millrace_store::Edit;
 use uuid::Uuid;
@@ -55,7 +56,11 @@ impl Control {
             .iter()
             .try_for_each(|text| millrace_rules::check_syntax(text))
             .map_err(|why| Error::Malformed(format!("where: {why}")))?;
-        self.chosen_tables(name, &asked.tables).await?;
+        let chosen = self.chosen_tables(name, &asked.tables).await?;
+        if let Some(TableReport { table, .. }) = chosen.values().flatten().find(|table| table.phase == Phase::Aside) {
+            let (table, word) = (&table.name, table.name.shell_word());
+            return Err(Error::NotNow(format!("{table} is set aside; run `millrace resume {name} --table {word}`, which loads it")));
+        }
         let mut ids = Vec::new();
         let each = |edit: &mut Edit, view: &View<'_>| {
             if view.stream.is_between_databases(view.source) {

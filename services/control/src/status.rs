@@ -102,6 +102,12 @@ impl<'a> View<'a> {
         own.filter(move |finding| finding.fatal == fatal && (current || !fatal)).map(|finding| &finding.message)
     }
 
+    /// Why one of its subscription's tables is not replicated, if so.
+    pub fn left_out(&self) -> Option<&String> {
+        let mut findings = self.capture.report.findings.iter();
+        findings.find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out).map(|finding| &finding.message)
+    }
+
     pub fn state(&self) -> State {
         match self.fault().map(|fault| fault.severity) {
             Some(Severity::Lost) => State::Lost,

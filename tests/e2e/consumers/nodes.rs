@@ -31,7 +31,8 @@ fn a_database_follows_another_through_a_topic_and_kills() {
     let mut first = Pair::on(
         &private_server(),
         &format!(
-            "{TYPES} {ITEMS} {PAGES} CREATE TABLE odd (j json, a int[], js jsonb[]); INSERT INTO odd VALUES (E' {{\\n}}', '[2:3]={{1,2}}', '{{\"null\",NULL}}')"
+            "{TYPES} {ITEMS} {PAGES} CREATE TABLE twice (id int PRIMARY KEY, n int NOT NULL UNIQUE); INSERT INTO twice VALUES (1, 1), (2, 2);
+             ALTER TABLE twice REPLICA IDENTITY USING INDEX twice_n_key; CREATE TABLE odd (j json, a int[], js jsonb[]); INSERT INTO odd VALUES (E' {{\\n}}', '[2:3]={{1,2}}', '{{\"null\",NULL}}')"
         ),
     );
     first.millrace.serve(&first.target, &definitions(&first.source, "max_message_bytes = 20000", ""), &[]);
@@ -50,7 +51,7 @@ fn a_database_follows_another_through_a_topic_and_kills() {
         "CREATE TABLE fresh (id int PRIMARY KEY); INSERT INTO fresh VALUES (1); DROP TABLE k_unique",
         "ALTER TABLE fresh ALTER id TYPE text USING 'n' || id; ALTER TABLE page DROP extra",
         "CREATE TABLE copied AS TABLE item; ALTER TABLE g_keys DROP CONSTRAINT g_keys_pkey; INSERT INTO g_keys TABLE g_keys",
-        "DELETE FROM odd",
+        "DELETE FROM odd; DELETE FROM twice WHERE id = 1; UPDATE twice SET id = 3",
     ] {
         first.source.sql(&(random_writes(&mut rng) + migration));
         if rng.bool() {
@@ -91,7 +92,7 @@ fn any_program_can_write_the_format_and_its_repeats_gaps_and_mistakes_are_seen()
     let insert = |sequence: u64| {
         transaction(
             sequence,
-            json!([{ "table": "plain", "op": "insert", "key": { "id": sequence }, "after": { "id": sequence, "name": "it's" } }]),
+            json!([{ "table": "plain", "op": "insert", "after": { "id": sequence, "name": "it's" } }]),
         )
     };
     let typed = json!({ "id": 1, "raw": "AP8=", "tags": ["a", null], "doc": "text", "at": "2026-12-25T09:30:00Z", "total": "19.90", "ok": true });

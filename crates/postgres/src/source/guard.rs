@@ -53,13 +53,19 @@ impl Source {
         // One lock at a time cannot deadlock the application.
         for table in tables {
             let block = format!(
-                "BEGIN IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {}::regclass AND tgname = {}) THEN
+                "BEGIN IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {id} AND tgname = {}) THEN
                      SET LOCAL lock_timeout = '500ms';
                      CREATE TRIGGER {name} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} EXECUTE FUNCTION millrace.{name}();
                      ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {name};
+                     -- A statement on its parent fires only the parent's, which may not be subscribed.
+                     IF EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE c.oid = {id} AND relkind = 'r') THEN
+                         CREATE TRIGGER {rows} AFTER INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION millrace.{name}();
+                         ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {rows};
+                     END IF;
                  END IF; END",
-                literal(&table.sql()),
                 literal(guard),
+                id = format_args!("{}::regclass", literal(&table.sql())),
+                rows = quote_identifier(&format!("{guard}_rows")),
                 table = table.sql()
             );
             match run(&mut self.connection, &format!("DO {}", literal(&block))).await.map_err(DbError::from) {

@@ -215,6 +215,7 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
         if fatal {
             messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];
         }
+        let obstacles = messages.len();
         for pattern in selection.tables.iter().flatten().chain(shaping.rules.keys()) {
             if !candidates.iter().any(|candidate| pattern.matches(&candidate.table)) {
                 messages.push(format!(
@@ -224,8 +225,8 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
             }
         }
         let finding =
-            |message: String| Finding { subscription: subscription.clone(), message: printable(&message), fatal };
-        layout.findings.extend(messages.into_iter().map(finding));
+            |(at, message): (usize, String)| Finding { subscription: subscription.clone(), message: printable(&message), fatal, leaves_out: at < obstacles };
+        layout.findings.extend(messages.into_iter().enumerate().map(finding));
         wanted.extend(tables.iter().map(|table| table.id));
         layout.tables.push(tables);
     }

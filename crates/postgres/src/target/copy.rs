@@ -57,13 +57,15 @@ impl Target {
             .batch_execute(&format!("CREATE TEMP TABLE {COMING} AS SELECT {columns} FROM {name} WITH NO DATA"))
             .await?;
         self.copy_in(&self.client.prepare(&format!("COPY {COMING} FROM STDIN")).await?, chunks).await?;
+        // A deferrable constraint allows no ON CONFLICT. The mending then brings these rows.
         let insert = format!(
-            "INSERT INTO {name}{listed} OVERRIDING SYSTEM VALUE TABLE {COMING} ON CONFLICT DO NOTHING; DROP TABLE {COMING}"
+            "BEGIN INSERT INTO {name}{listed} OVERRIDING SYSTEM VALUE TABLE {COMING} ON CONFLICT DO NOTHING;
+             EXCEPTION WHEN object_not_in_prerequisite_state THEN NULL; END"
         );
-        Ok(self.client.batch_execute(&insert).await?)
+        Ok(self.client.batch_execute(&format!("DO {}; DROP TABLE {COMING}", literal(&insert))).await?)
     }
 
-    pub(super) async fn clear_for_load(&mut self, table: &TableName, replace: bool) -> Result<()> {
+pub(super) async fn clear_for_load(&mut self, table: &TableName, replace: bool) -> Result<()> {
         self.begin().await?;
         match (self.has_rows(table).await?, replace) {
             (false, _) => Ok(()),
@@ -74,7 +76,7 @@ impl Target {
 
     pub(super) async fn has_rows(&self, table: &TableName) -> Result<bool> {
         let doing = format!("read {table} at the destination");
-        let only = self.only(&[table]).await.doing(&doing)?.concat();
+        let only = self.only(&[table]).await.doing(&doing)?.pop().unwrap_or_else(|| table.sql());
         Ok(!self
             .text_rows(&format!("SELECT 1 FROM {only} WHERE {} LIMIT 1", self.own_rows()))
             .await
@@ -132,6 +134,8 @@ impl Target {
     }
 }
 
+/// The ids of those that exist.
 pub(super) fn classes(tables: &[&TableName]) -> String {
-    format!("ARRAY[{}]::regclass[]::oid[]", list(tables.iter().map(|table| literal(&table.sql())), ", "))
+    let class = |table: &&TableName| format!("pg_catalog.to_regclass({})", literal(&table.sql()));
+    format!("pg_catalog.array_remove(ARRAY[{}]::regclass[]::oid[], NULL)", list(tables.iter().map(class), ", "))
 }

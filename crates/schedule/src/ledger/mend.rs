@@ -56,6 +56,20 @@ impl Ledger {
         self.edit(id).stage = stage;
     }
 
+    pub fn owe_repair(&mut self) {
+        self.progress.owes_repair = true;
+    }
+
+    /// No repair is left to come. If the last has failed, what was passed over for it is missing.
+    pub fn repairs_ended(&mut self, failure: Option<&str>) {
+        let is_owed = std::mem::take(&mut self.progress.owes_repair);
+        if let Some(why) = failure.filter(|_| is_owed) {
+            let mending = self.ids(|entry| matches!(entry.stage, Stage::Mending(_)));
+            mending.into_iter().for_each(|id| self.edit(id).stage = Stage::Live);
+            self.lose(self.progress.done.at, format!("conflicts were passed over for a repair, which has failed: {why}"));
+        }
+    }
+
     /// The table turns out not to stand where it was taken to.
     pub fn doubt(&mut self, id: u32) {
         self.hold(id, Stage::Mixed);

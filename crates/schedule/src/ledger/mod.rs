@@ -79,6 +79,8 @@ pub struct Progress {
     after: Option<After>,
     /// The marker by which tables that were copied by hand had been copied.
     copied_before: u64,
+    /// Conflicts have been passed over for a repair that has not ended.
+    owes_repair: bool,
     pub dialogue: consumers::Dialogue,
 }
 

@@ -157,6 +157,7 @@ impl Delivery<'_> {
             self.ledger.doubt(table);
             return Ok(());
         }
+        self.ledger.owe_repair();
         let covers = |asked: &Comparison| {
             asked.mends && asked.takes(&entry.table) && (!asked.is_partial() || asked.lists(&conflict.key))
         };
@@ -284,14 +285,19 @@ impl Delivery<'_> {
 
     async fn end_comparison(&mut self, outcome: Result<Compared>) -> Result<()> {
         let Some(Running { number, asked, tables, step, .. }) = self.comparisons.running.take() else { return Ok(()) };
+        self.comparisons.tries += 1;
+        let goes_again = outcome.as_ref().is_err_and(|fault| fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES));
+        let mut repairs = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends).map(|(own, _)| Some(*own));
+        if number.is_some() && asked.mends && !goes_again && repairs.all(|own| own == number) {
+            self.ledger.repairs_ended(outcome.as_ref().err().map(|fault| &*fault.cause));
+        }
         self.ledger.release_mending();
         if let (None, Step::Examining(snapshot), Ok(_)) = (number, step, &outcome) {
             self.ledger.mended(&tables, snapshot);
         }
         self.commit().await?;
-        self.comparisons.tries += 1;
         match (number, &outcome) {
-            (_, Err(fault)) if fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES) => {
+            (_, Err(fault)) if goes_again => {
                 tracing::warn!("{}: a comparison starts again: {fault}", self.stream.name());
                 self.comparisons.retry_at = Some(Instant::now() + RETRY * self.comparisons.tries.min(MOST_TRIES));
                 return Ok(());
@@ -304,7 +310,7 @@ impl Delivery<'_> {
             }
             (None, Ok(_)) => {}
             (Some(number), _) => {
-                let is_of_all = asked.tables.is_empty() && !asked.is_partial();
+                let is_of_all = tables.len() == self.ledger.tables().count() && !asked.is_partial();
                 let remaining =
                     outcome.as_ref().ok().filter(|_| is_of_all).map(|found| if asked.mends { 0 } else { found.total });
                 match (&outcome, remaining) {

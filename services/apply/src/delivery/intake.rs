@@ -266,7 +266,9 @@ impl Delivery<'_> {
         if may_commit && has_cleared {
             self.commit().await?;
         }
-        self.sink.copy(rows, may_commit).await?;
+        if !rows.is_empty() {
+            self.sink.copy(rows, may_commit).await?;
+        }
         ended.into_iter().for_each(|table| self.ledger.copied(table));
         Ok(())
     }

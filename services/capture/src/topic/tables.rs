@@ -235,11 +235,15 @@ impl Tables {
         let has = |known: &Known, index: usize, name: &str| {
             known.columns.get(index).into_iter().chain(&known.columns).any(|column| column.name == name)
         };
-        if known.is_some_and(|known| values().all(|(index, (name, _))| has(known, index, name))) {
+        // Inserts need name no key, so the first update or delete may be the first to.
+        let shows_key = |known: &Known| {
+            known.key.is_empty() && entry.before.is_none() && entry.key.as_ref().is_some_and(|key| (1..known.columns.len()).contains(&key.0.len()))
+        };
+        if known.is_some_and(|known| !shows_key(known) && values().all(|(index, (name, _))| has(known, index, name))) {
             return Ok(None);
         }
         let mut grown = known.cloned().map_or_else(|| self.fresh(name.clone()), Ok)?;
-        if grown.columns.is_empty() {
+        if grown.columns.is_empty() || shows_key(&grown) {
             grown.key = entry.key.iter().flat_map(|key| &key.0).map(|(name, _)| name.clone()).collect();
         }
         for (index, (name, value)) in values().take(3 * MOST_COLUMNS + 1) {

@@ -50,6 +50,7 @@ pub fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
                 Some(described(view))
             }
             Some(view) if view.state() == State::Paused && own.step != Step::Preparing => Some(described(view)),
+            Some(view) if let Some(finding) = view.left_out() => Some(format!("{finding} Or exclude it from the subscription.")),
             Some(view) if view.apply.report.tables_aside > 0 => Some("tables are set aside; resume them first".into()),
             Some(view) => (overview.now > own.deadline).then(|| format!("it timed out while {}", described(view))),
         };
@@ -131,6 +132,10 @@ pub async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now:
         }
         Step::Done | Step::Undone => own.ended_at = Some(now),
         _ => {}
+    }
+    if let Some(capture) = edit.plan.stream(&own.stream).map(|stream| stream.capture.clone()).filter(|_| own.step == Step::Undoing) {
+        // It lifts guards as it starts, even if it has stopped.
+        capture_of(&mut edit.plan, &capture).revision += 1;
     }
     store(edit, &own);
     Ok(())

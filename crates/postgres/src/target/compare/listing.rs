@@ -16,7 +16,6 @@ use crate::{
 };
 
 const DOING: &str = "read the differences at the destination";
-const AT_ONCE: usize = 100;
 const LONGEST_VALUE: usize = 1000;
 
 pub type Values = Vec<Option<String>>;
@@ -61,16 +60,22 @@ fn difference(pairing: &Pairing<'_>, Pair { source, destination, .. }: &Pair) ->
 }
 
 impl Comparer {
+    /// How many characters of each value are read, and how many rows at a time.
+    fn extent(&self) -> (usize, usize) {
+        let needs_whole_values = self.asked.script.is_some() || self.asked.filter.is_some();
+        if needs_whole_values { (i32::MAX as usize, 4) } else { (LONGEST_VALUE + 1, 100) }
+    }
+
     async fn open_cursor(&self, pairing: &Pairing<'_>) -> Result<()> {
         self.target
-            .text_rows(&format!("CLOSE ALL; DECLARE differences CURSOR FOR {}", pairing.values()))
+            .text_rows(&format!("CLOSE ALL; DECLARE differences CURSOR FOR {}", pairing.values(self.extent().0)))
             .await
             .map(drop)
             .doing(DOING)
     }
 
     async fn fetch(&self) -> Result<Vec<Pair>> {
-        let rows = self.target.text_rows(&format!("FETCH {AT_ONCE} differences")).await.doing(DOING)?;
+        let rows = self.target.text_rows(&format!("FETCH {} differences", self.extent().1)).await.doing(DOING)?;
         let pair = |row: Vec<String>| {
             let [source, destination] = [1, 2].map(|at| serde_json::from_str(&row[at]).ok());
             Pair { place: row[0].clone(), source, destination }

@@ -108,14 +108,8 @@ impl Comparer {
 impl Examiner for Comparer {
     async fn sums(&mut self, examined: &Examined) -> Result<Option<Vec<u64>>> {
         let (table, columns) = (self.describe(examined).await?, &examined.compared.columns);
-        let Some(hashing) = &examined.compared.hashing else { return Ok(None) };
-        let is_integer = |name: &String| {
-            table.column(name).is_some_and(|it| ["smallint", "integer", "bigint"].contains(&&*it.base_type))
-        };
-        if columns.iter().zip(&hashing.integers).any(|(name, wanted)| *wanted && !is_integer(name)) {
-            return Ok(None);
-        }
-        let sql = sums_sql(&Pairing::new(examined, &table).only, columns, hashing);
+        let Some(hashing) = Pairing::new(examined, &table).hashing() else { return Ok(None) };
+let sql = sums_sql(&Pairing::new(examined, &table).only, columns, hashing);
         let rows =
             self.target.text_rows(&sql).await.doing(&format!("read {} at the destination", examined.table.target()))?;
         Ok(read_sums(rows.iter().map(|row| [&*row[0], &*row[1]]), hashing))

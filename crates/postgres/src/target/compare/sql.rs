@@ -1,6 +1,6 @@
 //! The statements that pair the source's rows with a table's, and mend that. No I/O.
 
-use millrace_model::{compare::Ranges, quote_identifier};
+use millrace_model::{compare::{Hashing, Ranges}, quote_identifier};
 use millrace_schedule::Examined;
 
 use crate::{
@@ -38,6 +38,13 @@ impl<'a> Pairing<'a> {
         &self.examined.compared.columns
     }
 
+    /// `None` unless the table's types let it hash as the source does.
+    pub fn hashing(&self) -> Option<&'a Hashing> {
+        let is_integer = |name: &String| self.table.column(name).is_some_and(|it| ["smallint", "integer", "bigint"].contains(&&*it.base_type));
+        let fits = |hashing: &&Hashing| self.columns().iter().zip(&hashing.integers).all(|(name, wanted)| !wanted || is_integer(name));
+        self.examined.compared.hashing.as_ref().filter(fits)
+    }
+
     pub fn create_theirs(&self) -> String {
         format!(
             "CREATE TEMP TABLE {THEIRS} ON COMMIT DROP AS SELECT {} FROM {} t WITH NO DATA",
@@ -50,7 +57,7 @@ impl<'a> Pairing<'a> {
     pub fn find(&self, ranges: Option<&Ranges>, own_rows: &str) -> String {
         let Examined { compared, omissions, takes_updates, .. } = self.examined;
         let ranges =
-            compared.hashing.as_ref().zip(ranges).map(|(hashing, ranges)| in_ranges(self.columns(), hashing, ranges));
+            self.hashing().zip(ranges).map(|(hashing, ranges)| in_ranges(self.columns(), hashing, ranges));
         let chosen = list(
             [Some(own_rows.to_owned()), ranges, compared.keys.as_ref().map(has_keys)].into_iter().flatten(),
             " AND ",
@@ -85,11 +92,11 @@ impl<'a> Pairing<'a> {
         )
     }
 
-    /// Gives each difference's place, and the source's and the destination's values as JSON.
-    pub fn values(&self) -> String {
+    /// Gives each difference's place, and the source's and the destination's values as JSON, cut after `longest` characters.
+    pub fn values(&self, longest: usize) -> String {
         let row = |alias: &str, place: &str| {
             let value = |name: &String| {
-                format!("CASE num_nulls({alias}.{0}) WHEN 0 THEN concat({alias}.{0}) END", quote_identifier(name))
+                format!("CASE num_nulls({alias}.{0}) WHEN 0 THEN left(concat({alias}.{0}), {longest}) END", quote_identifier(name))
             };
             format!(
                 "to_json(CASE WHEN f.{place} IS NOT NULL THEN ARRAY[{}]::text[] END)",
