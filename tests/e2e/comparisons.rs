@@ -187,6 +187,8 @@ fn other_types_at_the_destination_and_wide_integers_hide_nothing() {
     pair.target.sql("ALTER TABLE item ADD CHECK (id <> '1')");
     pair.source.sql("UPDATE item SET label = 'new' WHERE id = 1");
     pair.millrace.until_state(STREAM, "stopped");
-    pair.millrace.run(&["repair", STREAM]).expect(3, &["violates check"]);
+    // The command sees either the repair's failure or the stream's loss first.
+    let refused = pair.millrace.run(&["repair", STREAM]);
+    assert!([1, 3].contains(&refused.code) && refused.stderr.contains("violates check"), "{refused:?}");
     pair.millrace.try_wait(&[]).expect(1, &["is lost", "passed over for a repair"]);
 }

@@ -93,15 +93,17 @@ impl Form {
             Some(Detail::Constraint { key: Some(key), columns, .. }) if key == "PRIMARY KEY" => Some(columns.clone()),
             _ => None,
         });
-        let is_other = |key: &Vec<String>| !identity.is_empty() && BTreeSet::from_iter(key) != BTreeSet::from_iter(&identity);
-        let (other_primary_key, primary) = if primary.as_ref().is_some_and(is_other) { (primary, None) } else { (None, primary) };
+        let is_other =
+            |key: &Vec<String>| !identity.is_empty() && BTreeSet::from_iter(key) != BTreeSet::from_iter(&identity);
+        let (other_primary_key, primary) =
+            if primary.as_ref().is_some_and(is_other) { (primary, None) } else { (None, primary) };
         let table = TableRef { name: table.target(), ancestors: Vec::new(), ..table.clone() };
         Self {
             table,
             database: database.into(),
             columns: columns.into_values().collect(),
             key: primary.unwrap_or(identity),
- other_primary_key,
+            other_primary_key,
         }
     }
 
@@ -163,7 +165,8 @@ impl Table {
             form,
         };
         let identifying = (0..shape.columns.len()).filter(|index| shape.columns[*index].identifies);
-        table.identity = table.find(&table.form.key).filter(|_| shape.full_identity).unwrap_or_else(|| identifying.collect());
+        table.identity =
+            table.find(&table.form.key).filter(|_| shape.full_identity).unwrap_or_else(|| identifying.collect());
         // Only some versions log these, and no load has them.
         table.identity.iter().for_each(|index| table.columns[*index].generated &= shape.full_identity);
         table.identity.retain(|index| !table.columns[*index].generated);

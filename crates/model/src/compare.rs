@@ -103,15 +103,24 @@ pub struct ComparedTable {
 pub struct Hashing {
     /// A power of two.
     pub ranges: u32,
-    /// For each column, whether it is hashed as an integer rather than as text.
-    pub integers: Vec<bool>,
+    pub columns: Vec<HashedAs>,
+}
+
+/// Any value can be hashed as text. The others spare common types that costly cast.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HashedAs {
+    Text,
+    Integer,
+    /// `character(n)`.
+    Padded,
 }
 
 impl Hashing {
-    pub fn new(rows: u64, integers: Vec<bool>) -> Self {
+    pub fn new(rows: u64, columns: Vec<HashedAs>) -> Self {
         const ROWS_PER_RANGE: u64 = 16;
         const MOST_RANGES: u64 = 1 << 16;
-        Self { ranges: (rows / ROWS_PER_RANGE).min(MOST_RANGES).next_power_of_two() as u32, integers }
+        Self { ranges: (rows / ROWS_PER_RANGE).min(MOST_RANGES).next_power_of_two() as u32, columns }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The SQL by which a source and a destination hash their rows alike.
 
 use millrace_model::{
-    compare::{Hashing, Ranges},
+    compare::{HashedAs, Hashing, Ranges},
     quote_identifier,
     request::Keys,
 };
@@ -13,12 +13,15 @@ pub(crate) const WATCH_CLIENT: &str =
     "DO $$ BEGIN SET client_connection_check_interval = 500; EXCEPTION WHEN invalid_parameter_value THEN NULL; END $$";
 
 fn row_hash(columns: &[String], hashing: &Hashing) -> String {
-    let hashes = columns.iter().zip(&hashing.integers).zip(1..).map(|((name, is_integer), seed): (_, u32)| {
+    let hashes = columns.iter().zip(&hashing.columns).zip(1..).map(|((name, hashed_as), seed): (_, u32)| {
         let name = quote_identifier(name);
-        let hash = match is_integer {
+        let hash = match hashed_as {
             // As a value, a bigint would be folded to 32 bits; as the seed, it is not.
-            true => format!("pg_catalog.hashint4extended({seed}, {name})"),
-            false => format!("pg_catalog.hashtextextended({name}::pg_catalog.text COLLATE pg_catalog.\"C\", {seed})"),
+            HashedAs::Integer => format!("pg_catalog.hashint4extended({seed}, {name})"),
+            HashedAs::Padded => format!("pg_catalog.hashbpcharextended({name} COLLATE pg_catalog.\"C\", {seed})"),
+            HashedAs::Text => {
+                format!("pg_catalog.hashtextextended({name}::pg_catalog.text COLLATE pg_catalog.\"C\", {seed})")
+            }
         };
         format!("coalesce({hash}, {seed}) OPERATOR(pg_catalog.#) ")
     });

@@ -94,7 +94,10 @@ impl Publisher {
     async fn keep_up(&mut self) -> Result<()> {
         self.hand_on().await?;
         if self.open.is_some_and(|open| open.showing == Showing::Resend) && self.outlet.is_pressing() {
-            return Err(Fault::blocked("it is too large to be resent within Kafka's transaction.timeout.ms; ask for a load instead", ""));
+            return Err(Fault::blocked(
+                "it is too large to be resent within Kafka's transaction.timeout.ms; ask for a load instead",
+                "",
+            ));
         }
         if let Some(Open { sequence, made, .. }) = self.open.filter(|open| open.is_alone && self.outlet.is_pressing()) {
             self.standing.begun = Some(Begun { sequence, records: made, message_bytes: self.author.message_bytes() });

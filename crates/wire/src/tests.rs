@@ -195,7 +195,8 @@ fn a_frame_of_format_1_is_read() {
     framer.begin(Header { position: at(1), committed_at: 0x55, xid: 0x66, ..Header::default() });
     insert(&mut framer, &shape("a"), b"old");
     framer.commit();
-    let mut payload = crate::envelope::Opener::new(0).push(0, &messages(&mut framer)[0]).unwrap().unwrap().payload.to_vec();
+    let mut payload =
+        crate::envelope::Opener::new(0).push(0, &messages(&mut framer)[0]).unwrap().unwrap().payload.to_vec();
     // It differs only in having no xid.
     payload.remove(payload.windows(2).position(|pair| pair == [0x55, 0x66]).unwrap() + 1);
     let mut message = crate::envelope::seal(1, &payload).remove(0);

@@ -25,7 +25,8 @@ pub async fn lift(capture: &Capture, source: &mut Source, plan: &Plan) -> Result
 pub async fn set(capture: &Capture, source: &mut Source, plan: &Plan, wanted: &Wanted) -> Result<Option<String>> {
     for (Switchover { guard, subscription, .. }, _) in guards(plan, &capture.plan.id).filter(|(_, blocks)| *blocks) {
         let layout = source.layout(&wanted.subscriptions).await?;
-        let own = wanted.subscriptions.iter().zip(&layout.tables).filter(|(wish, _)| wish.subscription == *subscription);
+        let own =
+            wanted.subscriptions.iter().zip(&layout.tables).filter(|(wish, _)| wish.subscription == *subscription);
         let tables: Vec<&TableName> = own.flat_map(|(_, tables)| tables).map(|table| &table.name).collect();
         if let Outcome::Busy(lock) = source.block_writes(guard, &tables).await? {
             return Ok(Some(lock));

@@ -59,7 +59,9 @@ impl Control {
         let chosen = self.chosen_tables(name, &asked.tables).await?;
         if let Some(TableReport { table, .. }) = chosen.values().flatten().find(|table| table.phase == Phase::Aside) {
             let (table, word) = (&table.name, table.name.shell_word());
-            return Err(Error::NotNow(format!("{table} is set aside; run `millrace resume {name} --table {word}`, which loads it")));
+            return Err(Error::NotNow(format!(
+                "{table} is set aside; run `millrace resume {name} --table {word}`, which loads it"
+            )));
         }
         let mut ids = Vec::new();
         let each = |edit: &mut Edit, view: &View<'_>| {

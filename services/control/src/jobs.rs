@@ -137,9 +137,11 @@ fn compared(view: &View<'_>, is_pending: bool, mends: bool) -> Standing {
         // Mended tables have yet to catch up.
         (false, false, true) if view.state() == State::Loading => Standing::Pending(described(view)),
         (false, ..) => Standing::Reached(
-            (view.apply.report.tables_aside > 0).then(|| format!("{}: the tables that are set aside were left out", view.stream.name())),
+            (view.apply.report.tables_aside > 0)
+                .then(|| format!("{}: the tables that are set aside were left out", view.stream.name())),
         ),
         (true, false, _) => Standing::Pending(format!("comparing; {}", described(view))),
+        (true, true, _) if view.state() == State::Lost => Standing::Stopped(described(view)),
         (true, true, true) => Standing::Stopped(format!("{}\nIts rows are mended once it goes on.", described(view))),
         (true, true, false) => Standing::Stopped(format!(
             "{}\nOnly a stream that moves can be compared; `millrace repair` also works on a stopped one.",

@@ -105,7 +105,9 @@ impl<'a> View<'a> {
     /// Why one of its subscription's tables is not replicated, if so.
     pub fn left_out(&self) -> Option<&String> {
         let mut findings = self.capture.report.findings.iter();
-        findings.find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out).map(|finding| &finding.message)
+        findings
+            .find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out)
+            .map(|finding| &finding.message)
     }
 
     pub fn state(&self) -> State {

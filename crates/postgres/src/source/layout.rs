@@ -224,8 +224,12 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
                 ));
             }
         }
-        let finding =
-            |(at, message): (usize, String)| Finding { subscription: subscription.clone(), message: printable(&message), fatal, leaves_out: at < obstacles };
+        let finding = |(at, message): (usize, String)| Finding {
+            subscription: subscription.clone(),
+            message: printable(&message),
+            fatal,
+            leaves_out: at < obstacles,
+        };
         layout.findings.extend(messages.into_iter().enumerate().map(finding));
         wanted.extend(tables.iter().map(|table| table.id));
         layout.tables.push(tables);

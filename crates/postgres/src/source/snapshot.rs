@@ -1,9 +1,10 @@
 //! The source as of one position in its log.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range};
 
 use millrace_model::{
     Fault, Lsn, Result, Selection,
+    compare::HashedAs,
     schema::{Description, LoadedTable},
 };
 use serde::Deserialize;
@@ -34,7 +35,7 @@ pub struct SourceTable {
     pub loaded: LoadedTable,
     /// Empty if it has none, or one with generated columns.
     pub key: Vec<String>,
-    pub integer_columns: Vec<String>,
+    pub hashed_as: BTreeMap<String, HashedAs>,
     blocks: u32,
     /// With its large values.
     bytes: u64,
@@ -93,17 +94,18 @@ impl Snapshot {
     pub async fn tables(&mut self, ids: &[u32]) -> Result<Vec<SourceTable>> {
         let query = format!(
             "SELECT c.oid::int8 AS id, json_build_object('schema', nspname, 'name', relname) AS name,
-                CASE relkind WHEN 'r' THEN coalesce(columns, '{{}}') END AS columns, coalesce(integers, '{{}}') AS integer_columns,
+                CASE relkind WHEN 'r' THEN coalesce(columns, '{{}}') END AS columns, coalesce(hashed_as, '{{}}') AS hashed_as,
                 CASE WHEN is_generated THEN '{{}}' ELSE coalesce(key, '{{}}') END AS key,
                 CASE relkind WHEN 'r' THEN greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 ELSE 0 END AS estimated_rows,
                 coalesce(pg_relation_size(c.oid), 0) / current_setting('block_size')::int AS blocks, coalesce(pg_table_size(c.oid), 0) AS bytes
              FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
                  SELECT array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = ''),
-                     array_agg(attname) FILTER (WHERE meaning ->> 'base_type' IN ('20', '21', '23')),
+                     json_object_agg(attname, CASE WHEN meaning ->> 'base_type' IN ('20', '21', '23') THEN 'integer'
+                         WHEN meaning ->> 'base_type' = '1042' THEN 'padded' ELSE 'text' END),
                      array_agg(attname ORDER BY attnum) FILTER (WHERE (meaning -> 'in_key')::bool),
                      bool_or((meaning -> 'in_key')::bool AND attgenerated <> '')
                  FROM pg_attribute a, LATERAL ({MEANING}) AS own (meaning) WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-             ) AS listed (columns, integers, key, is_generated)
+             ) AS listed (columns, hashed_as, key, is_generated)
              WHERE c.oid = ANY ({}) ORDER BY nspname, relname",
             oids(ids.iter().copied())
         );

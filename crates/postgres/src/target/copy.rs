@@ -65,7 +65,7 @@ impl Target {
         Ok(self.client.batch_execute(&format!("DO {}; DROP TABLE {COMING}", literal(&insert))).await?)
     }
 
-pub(super) async fn clear_for_load(&mut self, table: &TableName, replace: bool) -> Result<()> {
+    pub(super) async fn clear_for_load(&mut self, table: &TableName, replace: bool) -> Result<()> {
         self.begin().await?;
         match (self.has_rows(table).await?, replace) {
             (false, _) => Ok(()),

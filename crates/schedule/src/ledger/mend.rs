@@ -66,7 +66,10 @@ impl Ledger {
         if let Some(why) = failure.filter(|_| is_owed) {
             let mending = self.ids(|entry| matches!(entry.stage, Stage::Mending(_)));
             mending.into_iter().for_each(|id| self.edit(id).stage = Stage::Live);
-            self.lose(self.progress.done.at, format!("conflicts were passed over for a repair, which has failed: {why}"));
+            self.lose(
+                self.progress.done.at,
+                format!("conflicts were passed over for a repair, which has failed: {why}"),
+            );
         }
     }
 

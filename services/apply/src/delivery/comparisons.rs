@@ -286,7 +286,9 @@ impl Delivery<'_> {
     async fn end_comparison(&mut self, outcome: Result<Compared>) -> Result<()> {
         let Some(Running { number, asked, tables, step, .. }) = self.comparisons.running.take() else { return Ok(()) };
         self.comparisons.tries += 1;
-        let goes_again = outcome.as_ref().is_err_and(|fault| fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES));
+        let goes_again = outcome
+            .as_ref()
+            .is_err_and(|fault| fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES));
         let mut repairs = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends).map(|(own, _)| Some(*own));
         if number.is_some() && asked.mends && !goes_again && repairs.all(|own| own == number) {
             self.ledger.repairs_ended(outcome.as_ref().err().map(|fault| &*fault.cause));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_model::{
     Fault, Position, Result, TableRef,
-    compare::{Answer, Ask, ComparedTable, Hashing, key_values},
+    compare::{Answer, Ask, ComparedTable, HashedAs, Hashing, key_values},
     request::Keys,
     schema::Description,
 };
@@ -64,7 +64,8 @@ impl Part {
         });
         let keys = rows.transpose()?.map(|rows| plain_keys(&key, rows));
         let hashing = source_columns.as_ref().filter(|_| keys.is_none()).map(|names: &Vec<String>| {
-            Hashing::new(table.likely_rows(), names.iter().map(|name| table.integer_columns.contains(name)).collect())
+            let hashed_as = |name: &String| table.hashed_as.get(name).copied().unwrap_or(HashedAs::Text);
+            Hashing::new(table.likely_rows(), names.iter().map(hashed_as).collect())
         });
         Ok(Self {
             compared: ComparedTable { id: table.loaded.id, columns, key, source_columns, hashing, keys },

@@ -237,7 +237,9 @@ impl Tables {
         };
         // Inserts need name no key, so the first update or delete may be the first to.
         let shows_key = |known: &Known| {
-            known.key.is_empty() && entry.before.is_none() && entry.key.as_ref().is_some_and(|key| (1..known.columns.len()).contains(&key.0.len()))
+            known.key.is_empty()
+                && entry.before.is_none()
+                && entry.key.as_ref().is_some_and(|key| (1..known.columns.len()).contains(&key.0.len()))
         };
         if known.is_some_and(|known| !shows_key(known) && values().all(|(index, (name, _))| has(known, index, name))) {
             return Ok(None);

@@ -50,7 +50,9 @@ pub fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
                 Some(described(view))
             }
             Some(view) if view.state() == State::Paused && own.step != Step::Preparing => Some(described(view)),
-            Some(view) if let Some(finding) = view.left_out() => Some(format!("{finding} Or exclude it from the subscription.")),
+            Some(view) if let Some(finding) = view.left_out() => {
+                Some(format!("{finding} Or exclude it from the subscription."))
+            }
             Some(view) if view.apply.report.tables_aside > 0 => Some("tables are set aside; resume them first".into()),
             Some(view) => (overview.now > own.deadline).then(|| format!("it timed out while {}", described(view))),
         };
@@ -133,7 +135,9 @@ pub async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now:
         Step::Done | Step::Undone => own.ended_at = Some(now),
         _ => {}
     }
-    if let Some(capture) = edit.plan.stream(&own.stream).map(|stream| stream.capture.clone()).filter(|_| own.step == Step::Undoing) {
+    if let Some(capture) =
+        edit.plan.stream(&own.stream).map(|stream| stream.capture.clone()).filter(|_| own.step == Step::Undoing)
+    {
         // It lifts guards as it starts, even if it has stopped.
         capture_of(&mut edit.plan, &capture).revision += 1;
     }

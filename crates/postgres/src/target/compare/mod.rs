@@ -109,7 +109,7 @@ impl Examiner for Comparer {
     async fn sums(&mut self, examined: &Examined) -> Result<Option<Vec<u64>>> {
         let (table, columns) = (self.describe(examined).await?, &examined.compared.columns);
         let Some(hashing) = Pairing::new(examined, &table).hashing() else { return Ok(None) };
-let sql = sums_sql(&Pairing::new(examined, &table).only, columns, hashing);
+        let sql = sums_sql(&Pairing::new(examined, &table).only, columns, hashing);
         let rows =
             self.target.text_rows(&sql).await.doing(&format!("read {} at the destination", examined.table.target()))?;
         Ok(read_sums(rows.iter().map(|row| [&*row[0], &*row[1]]), hashing))

@@ -1,6 +1,9 @@
 //! The statements that pair the source's rows with a table's, and mend that. No I/O.
 
-use millrace_model::{compare::{Hashing, Ranges}, quote_identifier};
+use millrace_model::{
+    compare::{HashedAs, Hashing, Ranges},
+    quote_identifier,
+};
 use millrace_schedule::Examined;
 
 use crate::{
@@ -40,8 +43,15 @@ impl<'a> Pairing<'a> {
 
     /// `None` unless the table's types let it hash as the source does.
     pub fn hashing(&self) -> Option<&'a Hashing> {
-        let is_integer = |name: &String| self.table.column(name).is_some_and(|it| ["smallint", "integer", "bigint"].contains(&&*it.base_type));
-        let fits = |hashing: &&Hashing| self.columns().iter().zip(&hashing.integers).all(|(name, wanted)| !wanted || is_integer(name));
+        let suits = |(name, hashed_as): (&String, &HashedAs)| {
+            let base_type = self.table.column(name).map_or("", |it| &it.base_type);
+            match hashed_as {
+                HashedAs::Text => true,
+                HashedAs::Integer => ["smallint", "integer", "bigint"].contains(&base_type),
+                HashedAs::Padded => ["character", "bpchar"].contains(&base_type),
+            }
+        };
+        let fits = |hashing: &&Hashing| self.columns().iter().zip(&hashing.columns).all(suits);
         self.examined.compared.hashing.as_ref().filter(fits)
     }
 
@@ -56,8 +66,7 @@ impl<'a> Pairing<'a> {
     /// Equal rows cancel out, as often as they occur. Of the rest, those of one key are an update.
     pub fn find(&self, ranges: Option<&Ranges>, own_rows: &str) -> String {
         let Examined { compared, omissions, takes_updates, .. } = self.examined;
-        let ranges =
-            self.hashing().zip(ranges).map(|(hashing, ranges)| in_ranges(self.columns(), hashing, ranges));
+        let ranges = self.hashing().zip(ranges).map(|(hashing, ranges)| in_ranges(self.columns(), hashing, ranges));
         let chosen = list(
             [Some(own_rows.to_owned()), ranges, compared.keys.as_ref().map(has_keys)].into_iter().flatten(),
             " AND ",
@@ -96,7 +105,10 @@ impl<'a> Pairing<'a> {
     pub fn values(&self, longest: usize) -> String {
         let row = |alias: &str, place: &str| {
             let value = |name: &String| {
-                format!("CASE num_nulls({alias}.{0}) WHEN 0 THEN left(concat({alias}.{0}), {longest}) END", quote_identifier(name))
+                format!(
+                    "CASE num_nulls({alias}.{0}) WHEN 0 THEN left(concat({alias}.{0}), {longest}) END",
+                    quote_identifier(name)
+                )
             };
             format!(
                 "to_json(CASE WHEN f.{place} IS NOT NULL THEN ARRAY[{}]::text[] END)",
