@@ -411,7 +411,7 @@ fn a_table_that_comes_under_a_rule_is_shaped_by_it_and_stays_so() {
 fn sources_that_share_a_table_may_differ_in_types_keys_and_rules() {
     let (sources, target, mut millrace) = ([SOURCES.database(), SOURCES.database()], TARGETS.database(), deployment());
     sources[0].sql("CREATE TABLE c (id int PRIMARY KEY, v int UNIQUE, s varchar(5), n numeric(6, 2)); INSERT INTO c VALUES (1, 1, 'a', 1.25)");
-    sources[1].sql("CREATE TABLE c (id bigint CONSTRAINT other PRIMARY KEY, v int UNIQUE, s varchar(5), n numeric(6, 4)); INSERT INTO c VALUES (1e10, 1, 'b', 1.2345)");
+    sources[1].sql("CREATE TABLE c (id bigint CONSTRAINT other PRIMARY KEY, v int CONSTRAINT twin UNIQUE, s varchar(5), n numeric(6, 4)); INSERT INTO c VALUES (1e10, 1, 'b', 1.2345)");
     let definitions = |rule: &str| {
         let each = |(name, source): (&str, &Database)| {
             format!(
@@ -432,7 +432,9 @@ fn sources_that_share_a_table_may_differ_in_types_keys_and_rules() {
         (0, "ALTER TABLE c ALTER s TYPE text; UPDATE c SET s = repeat('x', 30)"),
         (1, "ALTER TABLE c ALTER s TYPE varchar(10)"),
         (0, "ALTER TABLE c DROP CONSTRAINT c_v_key; INSERT INTO c VALUES (2, 1, 'y'); CREATE UNIQUE INDEX ON c (s)"),
-        (1, "INSERT INTO c VALUES (2, 2, 'b')"),
+        (1, "INSERT INTO c VALUES (2, 2, 'b'); CREATE UNIQUE INDEX by_n ON c (n)"),
+        (0, "CREATE UNIQUE INDEX on_n ON c (n)"),
+        (1, "DROP INDEX by_n; UPDATE c SET n = 1"),
         (0, "ALTER TABLE c DROP CONSTRAINT c_pkey, ADD PRIMARY KEY (id, v); INSERT INTO c VALUES (2, 3, 'z')"),
         (1, "UPDATE c SET n = 2; ALTER TABLE c DROP CONSTRAINT other, ADD PRIMARY KEY (id, v), ALTER s TYPE text"),
     ] {

@@ -33,11 +33,26 @@ const LADDERS: [&[(u32, &str)]; 4] = [
     &[(1043, "varchar"), (25, "text")],
 ];
 
-/// The condition that the table `own` has a `part` which passes `test`.
-fn has_part(test: &str) -> String {
+/// The rows of each `part` of the table `own` which passes `test`.
+fn parts(test: &str) -> String {
     format!(
-        "EXISTS (SELECT FROM millrace.done_objects part WHERE (part.stream, part.whole) = (own.stream, own.key) AND part.state <> 'absent' AND {test})"
+        "FROM millrace.done_objects part WHERE (part.stream, part.whole) = (own.stream, own.key) AND part.state <> 'absent' AND {test}"
     )
+}
+
+fn has_part(test: &str) -> String {
+    format!("EXISTS (SELECT {})", parts(test))
+}
+
+/// The condition that `part` is the same key as `object`, which each source may call something else.
+fn is_twin(object: &Object) -> String {
+    match object.kind {
+        Kind::ForeignKey => format!("part.name = {}", literal(&object.name)),
+        _ => format!(
+            "part.record::jsonb #> '{{object,detail}}' = {}",
+            literal(&serde_json::json!(object.detail).to_string())
+        ),
+    }
 }
 
 fn can_refuse_rows(object: &Object) -> bool {
@@ -54,14 +69,21 @@ impl Writer<'_> {
             .filter(|_| self.known.table_of(object).is_some_and(|table| table.table.binding.is_some()))
     }
 
-    /// The condition that another stream has the table of `object` on record, as `own`, and that this passes `test`.
-    fn any_other(&self, object: &Object, share: &Share, test: &str) -> String {
+    /// The condition that `own` is a stream's record of the table of `object`.
+    fn is_its_table(&self, object: &Object) -> String {
         let table = self.known.table_name(self.known.whole(object).unwrap_or(object));
         format!(
-"EXISTS (SELECT FROM millrace.done_objects own WHERE stream <> {} AND name = {} AND state <> 'absent'
-                AND record::json #>> '{{object,kind}}' = 'table' AND record::json #>> '{{object,schema,name}}' = {} AND {test})",
-literal(&share.stream), literal(&table.name), literal(&table.schema)
-)
+            "own.name = {} AND own.state <> 'absent' AND own.record::json #>> '{{object,kind}}' = 'table'
+             AND own.record::json #>> '{{object,schema,name}}' = {}",
+            literal(&table.name),
+            literal(&table.schema)
+        )
+    }
+
+    /// The condition that another stream has the table of `object` on record, as `own`, and that this passes `test`.
+    fn any_other(&self, object: &Object, share: &Share, test: &str) -> String {
+        let (stream, is_its_table) = (literal(&share.stream), self.is_its_table(object));
+        format!("EXISTS (SELECT FROM millrace.done_objects own WHERE stream <> {stream} AND {is_its_table} AND {test})")
     }
 
     fn others_have(&self, object: &Object, share: &Share) -> String {
@@ -72,14 +94,7 @@ literal(&share.stream), literal(&table.name), literal(&table.schema)
     /// A key or a foreign key waits for the last source. A table has one primary key, whatever each calls it.
     pub(super) fn may_create_shared(&self, object: &Object) -> Option<String> {
         let share = self.share(object).filter(|_| can_refuse_rows(object))?;
-        let is_same = match object.kind {
-            Kind::ForeignKey => format!("part.name = {}", literal(&object.name)),
-            _ => format!(
-                "part.record::jsonb #> '{{object,detail}}' = {}",
-                literal(&serde_json::json!(object.detail).to_string())
-            ),
-        };
-        let all_have = format!("NOT {}", self.any_other(object, share, &format!("NOT {}", has_part(&is_same))));
+        let all_have = format!("NOT {}", self.any_other(object, share, &format!("NOT {}", has_part(&is_twin(object)))));
         let is_primary =
             matches!(&object.detail, Some(Detail::Constraint { key: Some(key), .. }) if key == "PRIMARY KEY");
         let table = literal(&self.known.whole_name(object));
@@ -142,9 +157,33 @@ literal(&share.stream), literal(&table.name), literal(&table.schema)
             .collect()
     }
 
+    /// Drops a key under the names that only other sources have for it.
+    fn drop_twins(&self, object: &Object, share: &Share) -> Statement {
+        let table = format!("to_regclass({})", literal(&self.known.whole_name(object)));
+        let names = format!(
+            "SELECT twin.name FROM millrace.done_objects own, LATERAL (SELECT part.name {}) twin WHERE {}
+             GROUP BY 1 HAVING bool_and(own.stream <> {})",
+            parts(&is_twin(object)),
+            self.is_its_table(object),
+            literal(&share.stream)
+        );
+        let drops = match object.kind {
+            Kind::Index => format!(
+                "SELECT format('DROP INDEX %s', oid::regclass) FROM pg_class JOIN pg_index ON indexrelid = oid
+                 WHERE indrelid = {table} AND relname IN ({names})"
+            ),
+            _ => format!(
+                "SELECT format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname) FROM pg_constraint
+                 WHERE conrelid = {table} AND conname IN ({names})"
+            ),
+        };
+        let block = format!("DECLARE step text; BEGIN FOR step IN {drops} LOOP EXECUTE step; END LOOP; END");
+        Statement::new(format!("DO {}", literal(&block))).only_if(format!("EXISTS ({drops})"))
+    }
+
     pub(super) fn drop_shared(&self, object: &Object, drops: Vec<Statement>, share: &Share) -> Vec<Statement> {
         if can_refuse_rows(object) {
-            return drops;
+            return drops.into_iter().chain([self.drop_twins(object, share)]).collect();
         }
         let (others, name) = (self.others_have(object, share), self.known.name(object));
         let clear = match object.kind {
