@@ -26,7 +26,8 @@ use crate::{
     saved::{self, Entries, Updates},
 };
 
-pub const QUEUED_BYTES: usize = 12 << 20;
+/// More costs CPU: librdkafka sends one request a partition at a time, and spins while older messages wait.
+pub const QUEUED_BYTES: usize = 4 << 20;
 const TRANSACTION_TIMEOUT: &str = "120000";
 /// Kafka's own framing of a message, and its headers.
 const OVERHEAD: usize = 48_588;
