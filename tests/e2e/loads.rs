@@ -85,6 +85,33 @@ fn other_tables_stay_live_while_one_is_loaded_again() {
 }
 
 #[test]
+fn an_index_being_built_holds_up_schema_changes_but_no_rows() {
+    let pair = Pair::live(
+        "CREATE TABLE ticket (id serial PRIMARY KEY);
+         CREATE FUNCTION held(n int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT n FROM pg_advisory_xact_lock_shared(1)'",
+    );
+    let mut blocker = pair.target.session();
+    blocker.sql("SELECT pg_advisory_lock(1)");
+    let indexes = (0..9).map(|n| format!("CREATE INDEX ON late (held(n + {n}));")).collect::<Vec<_>>().concat();
+    pair.source.sql(&format!("BEGIN; CREATE TABLE late AS SELECT generate_series(1, 9) n; {indexes} COMMIT"));
+    let waits = |query: &str| {
+        pair.target.until(&format!(
+            "SELECT EXISTS (SELECT FROM pg_stat_activity
+             WHERE datname = current_database() AND wait_event_type = 'Lock' AND query LIKE '%{query}%')"
+        ));
+    };
+    waits("CREATE INDEX");
+    pair.source.sql("INSERT INTO ticket DEFAULT VALUES");
+    pair.target.until("SELECT is_called AND EXISTS (TABLE ticket) FROM ticket_id_seq");
+    pair.source.sql("ALTER TABLE late RENAME TO later");
+    waits("advisory");
+    drop(blocker);
+    pair.converges();
+    pair.target.assert_same_schema(&pair.source);
+    assert!(!pair.millrace.log().contains("deadlock"), "{}", pair.millrace.log());
+}
+
+#[test]
 fn a_load_gives_way_to_a_migration_and_never_reads_a_rewritten_table_as_empty() {
     let mut pair =
         Pair::on(&private_server(), &format!("{BULK} CREATE TABLE zz_later (n int); INSERT INTO zz_later VALUES (1)"));

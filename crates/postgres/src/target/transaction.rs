@@ -45,10 +45,6 @@ impl Target {
         crate::sql::list(parts.into_iter().flatten(), "; ")
     }
 
-    pub(super) fn is_in_transaction(&self) -> bool {
-        self.transaction != Transaction::None
-    }
-
     pub(super) async fn abort_transaction(&mut self) -> Result<()> {
         self.ending();
         self.client.batch_execute("ROLLBACK").await.doing("roll back at the destination")

@@ -47,10 +47,13 @@ impl Target {
         Ok(Powers { share, ..found.doing("read the destination's roles")?.pop().unwrap_or_default() })
     }
 
-    /// PostgreSQL alters no table that has checks outstanding.
+    /// A stream's builders work side by side, but never beside a change to the names that they go by.
     pub(super) async fn begin_schema_work(&mut self) -> Result<()> {
         self.begin().await?;
+        let (mode, stream) = (if self.is_builder { "_shared" } else { "" }, literal(self.stream.id.as_str()));
+        self.steer(&format!("SELECT pg_advisory_xact_lock{mode}(hashtextextended({stream}, 0))")).await?;
         self.plans.clear();
+        // PostgreSQL alters no table that has checks outstanding.
         let sql = "SET CONSTRAINTS ALL IMMEDIATE; SET LOCAL enable_seqscan = on";
         self.client
             .batch_execute(sql)

@@ -38,21 +38,13 @@ fn state_name(state: State) -> String {
 }
 
 impl Target {
-    /// Adds the records that meet any of the conditions, and those that their names depend on. In a transaction
-    /// it locks them, since indexes are built by another session.
+    /// Adds the records that meet any of the conditions, and those that their names depend on.
     pub(super) async fn fetch(&self, known: &mut Known, conditions: &[String]) -> Result<()> {
         let stream = literal(self.stream.id.as_str());
-        let lock = match (self.is_in_transaction(), self.is_builder) {
-            (false, _) => "",
-            (true, true) => "FOR SHARE",
-            (true, false) => "FOR UPDATE",
-        };
         let (mut conditions, mut asked) = (conditions.to_vec(), BTreeSet::new());
         while !conditions.is_empty() {
             let select = |condition: &String| {
-                format!(
-                    "SELECT record, state FROM millrace.done_objects WHERE stream = {stream} AND {condition} {lock}"
-                )
+                format!("SELECT record, state FROM millrace.done_objects WHERE stream = {stream} AND {condition}")
             };
             let mut wanted = BTreeSet::new();
             for row in self.text_rows(&list(conditions.iter().map(select), "; ")).await.doing(DOING)? {
