@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     TableName, TableRef,
-    definitions::{Consolidate, LoadMode, Rule, Rules, Secret},
+    definitions::{Consolidate, Definitions, LoadMode, Rule, Rules, Secret, Subscription},
     schema::Meaning,
 };
 
@@ -27,6 +27,26 @@ pub struct Shaping {
 pub struct Origin {
     pub column: String,
     pub source: String,
+}
+
+impl Definitions {
+    pub fn shaping(&self, subscription: &Subscription) -> Shaping {
+        let filled = |rule: &Rule| {
+            rule.rule_set.as_ref().and_then(|name| self.rule_sets.get(name)).cloned().unwrap_or_default().under(rule)
+        };
+        Shaping {
+            rules: subscription.rules.iter().map(|(pattern, rule)| (pattern.clone(), filled(rule))).collect(),
+            origin: subscription
+                .source_column
+                .clone()
+                .map(|column| Origin { column, source: subscription.source.clone() }),
+            mask_key: subscription.mask_key.clone(),
+            consolidate: subscription.consolidate,
+            dry_run: subscription.dry_run,
+            load: subscription.load,
+            messages: subscription.messages.clone(),
+        }
+    }
 }
 
 impl Shaping {

@@ -12,7 +12,7 @@ use uuid::Uuid;
 use crate::{
     Control, Error,
     define::{derive_plan, retry_faulted_captures},
-    jobs::Goal,
+    goal::Goal,
     status::View,
 };
 

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{
     Control, Error,
     commands::{finish, order},
-    jobs::Goal,
+    goal::Goal,
     status::View,
 };
 

@@ -14,7 +14,7 @@ use millrace_rules::without_key;
 use millrace_store::{CapturePlan, Edit, Overview, Plan, Service, StreamPlan};
 use uuid::Uuid;
 
-use crate::{Control, Error, jobs::Goal};
+use crate::{Control, Error, goal::Goal};
 
 impl Control {
     pub async fn definitions(&self) -> Result<Definitions, Error> {

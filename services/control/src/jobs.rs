@@ -8,53 +8,14 @@ use millrace_model::{
     compare::Compared,
 };
 use millrace_store::Overview;
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Control, Error, status::View, switchover};
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Goal {
-    /// Each stream is live and has passed its marker.
-    CaughtUp(Vec<(Id, u64)>),
-    /// Apply has taken up the streams' present orders.
-    Obeyed(Vec<Id>),
-    /// Each stream has carried out its load order.
-    Loading(Vec<(Id, u64)>),
-    /// Each stream has run the passthrough with this number.
-    PassedThrough(Vec<Id>, u64),
-    /// Each stream has taken up its request.
-    Answered(Vec<(Id, u64)>),
-    /// The snapshot for this manual load is held.
-    Exported(Id, u64),
-    /// Each stream's comparison has ended.
-    Compared {
-        numbers: Vec<(Id, u64)>,
-        mends: bool,
-    },
-    /// The switchover with this guard has ended.
-    SwitchedOver(String),
-    Removed(Vec<Id>),
-}
-
-/// How one stream stands towards a goal.
-pub(crate) enum Standing {
-    Reached(Option<String>),
-    Pending(String),
-    Stopped(String),
-    Failed(String),
-}
-
-pub(crate) fn described(view: &View<'_>) -> String {
-    let progress = view.apply.report.load.as_ref().filter(|_| view.state() == State::Loading).map(ToString::to_string);
-    let why = view
-        .fault()
-        .map(|fault| fault.to_string())
-        .or(view.waiting_for().map(|what| format!("waiting for {what}")))
-        .or(progress);
-    format!("{} is {}{}", view.stream.name(), view.state(), why.map(|why| format!(": {why}")).unwrap_or_default())
-}
+use crate::{
+    Control, Error,
+    goal::{Goal, Standing, described},
+    status::View,
+    switchover,
+};
 
 fn caught_up(view: &View<'_>, marker: u64) -> Standing {
     if view.state().needs_a_person() {

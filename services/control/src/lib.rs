@@ -6,6 +6,7 @@ mod commands;
 mod comparisons;
 mod define;
 mod error;
+mod goal;
 mod jobs;
 mod loads;
 mod requests;

@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::{
     Control, Error,
     commands::{capture_of, finish, named, order},
-    jobs::Goal,
+    goal::Goal,
     status::View,
 };
 

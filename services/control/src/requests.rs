@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::{
     Control, Error,
     commands::{check_is_one, finish, order},
-    jobs::Goal,
+    goal::Goal,
     status::View,
 };
 

@@ -19,10 +19,7 @@ pub use rules::{Consolidate, Ddl, DdlRules, Rule, Rules};
 pub use secret::Secret;
 pub use validate::{Invalid, nearest};
 
-use crate::{
-    Pattern, Selection, Url,
-    binding::{Origin, Shaping},
-};
+use crate::{Pattern, Selection, Url};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -279,24 +276,6 @@ impl Definitions {
         self.destinations.values_mut().for_each(|to| (to.url, to.options) = (to.url.masked(), to.options.masked()));
         self.subscriptions.values_mut().for_each(|own| own.mask_key = own.mask_key.as_ref().map(Secret::masked));
         self
-    }
-
-    pub fn shaping(&self, subscription: &Subscription) -> Shaping {
-        let filled = |rule: &Rule| {
-            rule.rule_set.as_ref().and_then(|name| self.rule_sets.get(name)).cloned().unwrap_or_default().under(rule)
-        };
-        Shaping {
-            rules: subscription.rules.iter().map(|(pattern, rule)| (pattern.clone(), filled(rule))).collect(),
-            origin: subscription
-                .source_column
-                .clone()
-                .map(|column| Origin { column, source: subscription.source.clone() }),
-            mask_key: subscription.mask_key.clone(),
-            consolidate: subscription.consolidate,
-            dry_run: subscription.dry_run,
-            load: subscription.load,
-            messages: subscription.messages.clone(),
-        }
     }
 
     pub fn uses_source(&self, name: &str) -> bool {

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use crate::{
     Control, Error,
     commands::{capture_of, finish},
-    jobs::Goal,
+    goal::Goal,
     status::View,
 };
 

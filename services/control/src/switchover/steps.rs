@@ -13,7 +13,7 @@ use crate::{
     Error,
     commands::capture_of,
     define::derive_plan,
-    jobs::{Standing, described},
+    goal::{Standing, described},
     status::View,
 };
 
