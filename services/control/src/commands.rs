@@ -1,5 +1,7 @@
 //! Operators' commands. Each changes standing orders in the store and returns a job to follow.
 
+use std::collections::BTreeMap;
+
 use millrace_model::{
     Id,
     api::{Conflicts, Numbered, PassThrough, Passthroughs, Pause, Remove, Resume, State, Streams},
@@ -56,6 +58,13 @@ pub(crate) fn capture_of<'p>(plan: &'p mut Plan, id: &Id) -> &'p mut CapturePlan
     plan.captures.iter_mut().find(|capture| capture.id == *id).expect("the store keeps a stream's capture")
 }
 
+/// Has this capture put a new marker in the log, and returns its number.
+pub(crate) fn ask_marker(plan: &mut Plan, capture: &Id) -> u64 {
+    let capture = capture_of(plan, capture);
+    capture.marker += 1;
+    capture.marker
+}
+
 /// Gives a stream new orders, which also makes all that has stopped along its way try again.
 pub(crate) fn order(edit: &mut Edit, view: &View<'_>, change: impl FnOnce(&mut Orders)) {
     let stream = edit.plan.streams.iter_mut().find(|stream| stream.id == view.stream.id).expect("the plan is locked");
@@ -98,14 +107,12 @@ impl Control {
     pub async fn wait(&self, request: Streams) -> Result<Uuid, Error> {
         let mut edit = self.store.edit().await?;
         let ids = matching(&edit.plan, request.stream.as_deref());
-        let streams: Vec<(Id, Id)> =
-            ids.iter().filter_map(|id| Some((id.clone(), edit.plan.stream(id)?.capture.clone()))).collect();
-        for capture in edit.plan.captures.iter_mut().filter(|capture| streams.iter().any(|(_, own)| *own == capture.id))
-        {
-            capture.marker += 1;
+        let (mut asked, mut markers) = (BTreeMap::new(), Vec::new());
+        for id in &ids {
+            let Some(capture) = edit.plan.stream(id).map(|stream| stream.capture.clone()) else { continue };
+            let marker = asked.entry(capture).or_insert_with_key(|capture| ask_marker(&mut edit.plan, capture));
+            markers.push((id.clone(), *marker));
         }
-        let markers =
-            streams.into_iter().map(|(id, capture)| (id, capture_of(&mut edit.plan, &capture).marker)).collect();
         finish(edit, Goal::CaughtUp(markers), &ids).await
     }
 
@@ -190,8 +197,9 @@ impl Control {
         };
         let (mut edit, ids) = self.command(&request.stream, has_begun).await?;
         let number = edit.add_passthrough(&ids, &request.sql).await?;
-        let capture = edit.plan.stream(&ids[0]).map(|stream| stream.capture.clone());
-        capture.into_iter().for_each(|id| capture_of(&mut edit.plan, &id).marker += 1);
+        if let Some(capture) = edit.plan.stream(&ids[0]).map(|stream| stream.capture.clone()) {
+            ask_marker(&mut edit.plan, &capture);
+        }
         finish(edit, Goal::PassedThrough(ids.clone(), number), &ids).await
     }
 

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::{
     Control, Error,
-    commands::{capture_of, finish, named, order},
+    commands::{ask_marker, capture_of, finish, named, order},
     goal::Goal,
     status::View,
 };
@@ -148,9 +148,8 @@ impl Control {
                 .by_hand
                 .filter(|order| order.done.is_some() || view.exported(order.number).is_some())
                 .ok_or_else(not_begun)?;
-            let capture = capture_of(&mut edit.plan, &view.source.id);
-            capture.marker += 1;
-            let done = begun.done.or(Some(capture.marker));
+            let marker = ask_marker(&mut edit.plan, &view.source.id);
+            let done = begun.done.or(Some(marker));
             order(edit, view, |orders| orders.by_hand = Some(ByHand { done, ..begun }));
             Ok(())
         };

@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::{
     Control, Error,
-    commands::{capture_of, finish},
+    commands::{ask_marker, finish},
     goal::Goal,
     status::View,
 };
@@ -77,10 +77,8 @@ impl Control {
                     stream.subscription
                 )));
             }
-            let capture = capture_of(&mut edit.plan, &view.source.id);
-            capture.marker += 1;
-            let (subscription, destination, marker) =
-                (stream.subscription.clone(), stream.destination.clone(), capture.marker);
+            let marker = ask_marker(&mut edit.plan, &view.source.id);
+            let (subscription, destination) = (stream.subscription.clone(), stream.destination.clone());
             // One that is being undone stays until its guard is off.
             edit.plan.switchovers.retain(|own| !own.is_of(&subscription, &destination) || own.is_under_way());
             edit.plan.switchovers.push(Switchover {

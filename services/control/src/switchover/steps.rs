@@ -11,7 +11,7 @@ use millrace_store::{Edit, Overview, Plan, StreamPlan};
 use super::reverse;
 use crate::{
     Error,
-    commands::capture_of,
+    commands::{ask_marker, capture_of},
     define::derive_plan,
     goal::{Standing, described},
     status::View,
@@ -87,10 +87,8 @@ pub fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
     Some((step, own.why.clone()))
 }
 
-fn ask_marker(plan: &mut Plan, stream: Option<StreamPlan>) -> u64 {
-    let Some(capture) = stream.map(|stream| capture_of(plan, &stream.capture)) else { return 0 };
-    capture.marker += 1;
-    capture.marker
+fn marker_for(plan: &mut Plan, stream: Option<StreamPlan>) -> u64 {
+    stream.map_or(0, |stream| ask_marker(plan, &stream.capture))
 }
 
 fn store(edit: &mut Edit, own: &Switchover) {
@@ -112,12 +110,12 @@ pub async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now:
             if forward.is_some() {
                 edit.add_passthrough(std::slice::from_ref(&own.stream), &sql).await?;
             }
-            own.marker = ask_marker(&mut edit.plan, forward);
+            own.marker = marker_for(&mut edit.plan, forward);
         }
         Step::Preparing => match reverse::define(edit, &own) {
             Ok(()) => {
                 let back = opposite(&own, &edit.plan).cloned();
-                own.marker = ask_marker(&mut edit.plan, back);
+                own.marker = marker_for(&mut edit.plan, back);
             }
             Err(why) => (own.step, own.why) = (Step::Undoing, Some(why)),
         },
@@ -130,7 +128,7 @@ pub async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now:
             {
                 (stream.orders.paused, stream.revision) = (false, stream.revision + 1);
             }
-            own.marker = ask_marker(&mut edit.plan, back);
+            own.marker = marker_for(&mut edit.plan, back);
         }
         Step::Done | Step::Undone => own.ended_at = Some(now),
         _ => {}
