@@ -33,3 +33,5 @@ tools:
 servers: tools
 	@scripts/provide postgres $(PG) >/dev/null
 	@scripts/provide kafka >/dev/null
+	@scripts/provide mariadb >/dev/null
+	@scripts/provide sqlite3 >/dev/null

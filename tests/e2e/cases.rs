@@ -1,14 +1,40 @@
-//! The files in tests/cases, each through the fast path and through the exact path under every conflict rule.
+//! The files in tests/cases, each through the fast path, through the exact path under every conflict rule, and to the other databases.
 
 use std::path::Path;
 
-use millrace_rig::repository;
+use millrace_rig::{Other, repository};
 
-use crate::{Pair, SOURCES, TARGETS, force_exact_path};
+use crate::{Pair, SOURCES, TARGETS, assert_says, force_exact_path};
 
 fn section<'a>(case: &'a str, name: &str) -> &'a str {
     let Some((_, rest)) = case.split_once(&format!("\n--- {name}\n")) else { return "" };
     rest.find("\n--- ").map_or(rest, |end| &rest[..=end])
+}
+
+/// Until each stream has all, or is one of the others and has stopped.
+fn settle(pair: &Pair) {
+    if pair.millrace.try_wait(&[]).code != 0 {
+        for name in ["target", "stop", "force", "ignore", "mariadb", "sqlite"] {
+            let outcome = pair.millrace.try_wait(&[&format!("mirror/{name}")]);
+            assert!(outcome.code == 0 || ["mariadb", "sqlite"].contains(&name), "{outcome:?}");
+        }
+    }
+}
+
+fn judge(pair: &Pair, case: &str, name: &str, other: &Other) {
+    let stream = pair.millrace.stream(&format!("mirror/{name}"));
+    let version = format!(" from {}", SOURCES.major_version());
+    let says = |suffix: &str| case.lines().find_map(|line| line.strip_prefix(&format!("-- {name} stops{suffix}: ")));
+    match says("").or(says(&version)) {
+        Some(phrase) => {
+            assert_eq!(stream["state"], "stopped", "{name}");
+            assert_says(stream["error"].as_str().unwrap(), &[phrase]);
+        }
+        None => {
+            assert_eq!(stream["state"], "live", "{name}: {}", stream["error"]);
+            other.assert_equals(&pair.source);
+        }
+    }
 }
 
 fn run(path: &Path) {
@@ -20,12 +46,16 @@ fn run(path: &Path) {
     let exact = [TARGETS.database(), TARGETS.database(), TARGETS.database()];
     let pair = Pair::live(section(&case, "setup"));
     let urls = exact.each_ref().map(|target| target.url());
-    pair.add_destinations(&[("stop", &urls[0], "stop"), ("force", &urls[1], "force"), ("ignore", &urls[2], "ignore")]);
-    pair.millrace.wait();
+    let others = pair.others();
+    pair.add_destinations(&[("stop", &urls[0], "stop"), ("force", &urls[1], "force"), ("ignore", &urls[2], "ignore"), ("mariadb", &others[0].url(), "stop"), ("sqlite", &others[1].url(), "stop")]);
+    settle(&pair);
     exact.iter().for_each(force_exact_path);
 
     pair.source.sql(section(&case, "changes"));
-    pair.millrace.wait();
+    settle(&pair);
+    for (name, other) in ["mariadb", "sqlite"].into_iter().zip(&others) {
+        judge(&pair, &case, name, other);
+    }
     let check = pair.source.sql(section(&case, "check"));
     for target in [&pair.target].into_iter().chain(&exact) {
         target.assert_equals(&pair.source);

@@ -14,6 +14,7 @@ mod expressions;
 mod gaps;
 mod loads;
 mod messages;
+mod others;
 mod packaging;
 mod privileges;
 mod queues;
@@ -29,11 +30,12 @@ mod tls;
 
 use std::sync::LazyLock;
 
-use millrace_rig::{Database, Deployment, Kafka, Postgres};
+use millrace_rig::{Database, Deployment, Kafka, MariaDb, Other, Postgres};
 
 /// Creating a slot waits for every open transaction on its server, so a test that holds one starts its own.
 static SOURCES: LazyLock<Postgres> = LazyLock::new(private_server);
 static TARGETS: LazyLock<Postgres> = LazyLock::new(private_server);
+static MARIADB: LazyLock<MariaDb> = LazyLock::new(|| MariaDb::start(&["innodb_flush_log_at_trx_commit=0"]));
 static KAFKA: LazyLock<Kafka> = LazyLock::new(|| Kafka::start(&[]));
 
 const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, label text);
@@ -85,6 +87,11 @@ impl Pair {
             self.source.url(),
             self.target.url()
         )
+    }
+
+    /// MariaDB and SQLite.
+    fn others(&self) -> [Other; 2] {
+        [MARIADB.database(), Other::sqlite(self.millrace.folder(), "copy.db")]
     }
 
     /// Adds destinations to `mirror`, each with its `on_conflict`.

@@ -27,6 +27,12 @@ const SUBSCRIPTION: &str = "mirror";
 pub async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
     let (secrets, queue) = (args.runtime.secrets.open(), QueueChoice::new(&args.runtime.queue)?);
     endpoint(&args.source_url, SOURCE, &*secrets)?;
+    let target = parse_url(&args.target_url, TARGET)?;
+    if args.runtime.store.is_none() && (target.is_mysql() || target.is_sqlite()) {
+        return Err(Failure::usage(
+            "only a PostgreSQL target can hold the store; add --store with a PostgreSQL URL, which may be the source's",
+        ));
+    }
     let (store_url, store_name) = args.runtime.store.as_ref().map_or((&args.target_url, TARGET), |url| (url, "store"));
     let front = Front::bind(args.runtime.listen.as_deref().unwrap_or(DEFAULT_LISTEN), token).await?;
     let mut opened = None;
@@ -72,7 +78,12 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
 
 /// Before a first run defines anything, both ends must be fit for it.
 async fn examine(args: &MirrorArgs, definitions: &Definitions, secrets: &dyn Secrets) -> Outcome {
-    if !definitions.destinations[TARGET].url.is_null() {
+    let url = &definitions.destinations[TARGET].url;
+    if url.is_mysql() {
+        Patience::Short
+            .retry(async || millrace_mysql::connect(url, secrets).await.map_err(|fault| fault.context(TARGET)))
+            .await?;
+    } else if !(url.is_null() || url.is_sqlite()) {
         let target = endpoint(&args.target_url, TARGET, secrets)?;
         Patience::Short.retry(async || Server::reach(&target).await.map_err(|fault| fault.context(TARGET))).await?;
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     TableName, TableRef,
-    definitions::{Consolidate, Definitions, LoadMode, Rule, Rules, Secret, Subscription},
+    definitions::{Consolidate, Definitions, LoadMode, Mode, Rule, Rules, Secret, Subscription},
     schema::Meaning,
 };
 
@@ -52,7 +52,9 @@ impl Definitions {
 impl Shaping {
     /// Whether any table may be touched.
     pub fn touches_rows(&self) -> bool {
-        let touches = |rule: &Rule| Rule { ddl: None, ..rule.clone() } != Rule::default();
+        let touches = |rule: &Rule| {
+            Rule { ddl: None, mode: rule.mode.filter(|mode| *mode != Mode::Mirror), ..rule.clone() } != Rule::default()
+        };
         self.origin.is_some() || self.consolidate != Consolidate::Off || self.rules.values().any(touches)
     }
 
@@ -60,14 +62,19 @@ impl Shaping {
     pub fn rule_for(&self, table: &TableRef) -> Rule {
         let mut matching: Vec<_> = self.rules.iter().filter(|(pattern, _)| pattern.matches(table)).collect();
         matching.sort_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)));
-        matching.into_iter().fold(Rule::default(), |merged, (pattern, rule)| {
+        let merged = matching.into_iter().fold(Rule::default(), |merged, (pattern, rule)| {
             // A partition goes to its parent's schema under its own name.
             let target = rule
                 .target
                 .clone()
                 .map(|target| if pattern.matches_name(&table.name) { target } else { target.schema_only() });
             merged.under(&Rule { target, ..rule.clone() })
-        })
+        });
+        Rule { mode: merged.mode.filter(|mode| *mode != Mode::Mirror), ..merged }
+    }
+
+    pub fn has_mode(&self, is_it: impl Fn(Mode) -> bool) -> bool {
+        self.rules.values().any(|rule| is_it(rule.mode()))
     }
 
     pub fn exactness(&self, table: &TableRef) -> Option<(bool, usize)> {
@@ -107,7 +114,7 @@ impl Binding {
     pub fn reshapes(&self) -> bool {
         let Rule { target, columns, rename, computed, mask, key, .. } = &self.rule;
         let changes_columns = columns.is_some() || !(rename.is_empty() && computed.is_empty() && mask.is_empty());
-        changes_columns || target.is_some() || key.is_some() || self.origin.is_some()
+        changes_columns || target.is_some() || key.is_some() || self.origin.is_some() || !self.rule.mode().is_copy()
     }
 }
 
@@ -123,8 +130,18 @@ impl TableRef {
     pub fn delivers_as(&self, other: &TableRef) -> bool {
         let terms = |table: &TableRef| {
             let of = |binding: &Binding| {
+                let before_images = binding.rule.shows_before().then_some(true);
+                let (skip_unchanged, position_column, length_column, block_size, append_check) = Default::default();
+                let checks = Rule {
+                    skip_unchanged,
+                    position_column,
+                    length_column,
+                    block_size,
+                    append_check,
+                    ..binding.rule.clone()
+                };
                 (
-                    Rule { before_images: None, skip_unchanged: None, ..binding.rule.clone() },
+                    Rule { before_images, mode: checks.mode.filter(|mode| !mode.is_copy()), ..checks },
                     binding.origin.clone(),
                     binding.mask_key.clone(),
                 )

@@ -69,6 +69,8 @@ pub struct ShapeColumn {
 impl ShapeColumn {
     /// The type modifier of a column whose type was never declared, and is a guess from a value in JSON.
     pub const GUESSED: i32 = -2;
+    /// Types below this id are built in, and have the same id on every server.
+    pub const FIRST_LOCAL_TYPE: u32 = 10_000;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

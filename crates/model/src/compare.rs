@@ -229,6 +229,21 @@ impl Findings {
     }
 }
 
+/// One transaction that mends the differences listed in `compared`.
+pub fn script(stream: &str, end: End, settings: &str, statements: &[String], compared: &Compared) -> String {
+    let heading = match end {
+        End::Destination => format!("-- For the destination of {stream}."),
+        End::Source => format!(
+            "-- For the source of {stream}. These changes are replicated too, so let its on_conflict be \"force\" meanwhile."
+        ),
+    };
+    let is_whole = compared.total == compared.differences.len() as u64;
+    let mut lines = vec![&*heading];
+    lines.extend((!is_whole).then_some("-- These are only the first differences."));
+    lines.extend(["BEGIN;", settings].into_iter().chain(statements.iter().map(String::as_str)));
+    lines.join("\n") + "\nCOMMIT;\n"
+}
+
 impl Compared {
     /// Adds one stream's to those of others.
     pub fn add(&mut self, stream: &str, own: Compared) {

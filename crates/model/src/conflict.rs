@@ -34,6 +34,10 @@ pub fn shown(value: Value<'_>, type_id: u32, longest: usize) -> Json {
     }
 }
 
+pub fn key_text(key: &Map<String, Json>) -> String {
+    key.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ")
+}
+
 impl Conflict {
     const LONGEST_VALUE: usize = 200;
 
@@ -48,7 +52,7 @@ impl Conflict {
     }
 
     pub fn key_text(&self) -> String {
-        self.key.iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(", ")
+        key_text(&self.key)
     }
 
     pub fn describe(&self) -> String {

@@ -22,7 +22,7 @@ mod url;
 pub mod varint;
 
 pub use change::{Change, Header, Omissions, Op, Row, RowWriter, Shape, ShapeColumn, Value};
-pub use conflict::{Conflict, ConflictKind, ConflictRecord, Resolution, shown};
+pub use conflict::{Conflict, ConflictKind, ConflictRecord, Resolution, key_text, shown};
 pub use fault::{Fault, Result, Severity, printable};
 pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};

@@ -31,6 +31,18 @@ impl Url {
         matches!(self.scheme().as_str(), "postgres" | "postgresql")
     }
 
+    pub fn is_mysql(&self) -> bool {
+        matches!(self.scheme().as_str(), "mysql" | "mariadb")
+    }
+
+    pub fn is_sqlite(&self) -> bool {
+        self.scheme() == "sqlite"
+    }
+
+    pub fn is_database(&self) -> bool {
+        self.is_postgres() || self.is_mysql() || self.is_sqlite()
+    }
+
     pub fn is_null(&self) -> bool {
         self.0.eq_ignore_ascii_case("null:")
     }
@@ -50,9 +62,9 @@ impl Url {
         brokers.split(',').all(is_broker).then_some(brokers)
     }
 
-    /// That of a well-formed `file:` URL. It cannot lead out of the folder that it is in.
-    pub fn folder(&self) -> Option<&str> {
-        let name = self.0.split_once(':').filter(|_| self.is_file())?.1;
+    /// That of a well-formed `file:` or `sqlite:` URL. It cannot lead out of the folder that it is in.
+    pub fn file_name(&self) -> Option<&str> {
+        let name = self.0.split_once(':').filter(|_| self.is_file() || self.is_sqlite())?.1;
         let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)) && !name.starts_with('.');
         (is_plain && (1..=200).contains(&name.len())).then_some(name)
     }

@@ -11,4 +11,4 @@ mod target;
 pub use connect::{Endpoint, Server};
 pub use error::Explain;
 pub use sql::create_schema;
-pub use target::{Target, TargetStream, switchover};
+pub use target::{Target, switchover};

@@ -57,7 +57,7 @@ pub fn connect(
     secrets: &dyn Secrets,
 ) -> Result<Box<dyn Sink>> {
     let settings = &author.settings;
-    let outlet: Box<dyn Outlet> = match settings.url.folder() {
+    let outlet: Box<dyn Outlet> = match settings.url.file_name() {
         Some(name) => Box::new(files::Files::new(files.join(name), &author)),
         None => Box::new(topics::Topics::new(
             Clients::of_definition(&settings.url, &settings.options, secrets)?,

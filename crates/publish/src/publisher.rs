@@ -5,14 +5,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millrace_format::{Alteration, Author, Encoder, Ends, Form, Forms, Heading, LoadHeading, Records, Table, encoder};
 use millrace_model::{
-    Change, Fault, Header, Op, Position, Result, TableName, TableRef,
+    Change, Fault, Header, Op, Position, Result, TableName,
     copy::LineReader,
     definitions::{Format, OnConflict},
     request::{Keys, Notice, Request},
     schema::{Description, Key, SchemaChange},
 };
 use millrace_schedule::{
-    Altered, Build, Consent, Durability, Journal, Ledger, LoadedRows, Refusal, Settled, Showing, Sink, Stage, TableRows,
+    Altered, Consent, Durability, Journal, Ledger, LoadedRows, Refusal, Settled, Showing, Sink, Stage, TableRows,
 };
 
 use crate::{
@@ -240,10 +240,6 @@ impl Sink for Publisher {
 
     async fn copy(&mut self, _: Vec<TableRows>, _: bool) -> Result<()> {
         unreachable!("a journal takes a load's rows by its own call")
-    }
-
-    fn build(&mut self, _: &TableRef, _: Position) -> Build {
-        unreachable!("a journal's tables are live as soon as they are loaded")
     }
 
     async fn finish(&mut self, _: &Ledger) -> Result<Vec<String>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use millrace_model::{
     binding::{Binding, BoundColumn},
-    definitions::nearest,
+    definitions::{Mode, history, nearest},
 };
 
 use crate::expr::Expression;
@@ -42,6 +42,8 @@ pub struct Layout {
     pub(crate) filter: Option<Expression>,
     /// The source must log whole old rows for it.
     pub needs_old_rows: bool,
+    /// The destination's names for an append-only table's position and length.
+    pub append_columns: [Option<String>; 2],
 }
 
 fn find(columns: &[BoundColumn], name: &str) -> Result<usize, String> {
@@ -66,6 +68,34 @@ fn compile(columns: &[BoundColumn], text: &str, is_condition: bool) -> Result<(E
     };
     let expression = Expression::compile(text, is_condition, &mut resolve)?;
     Ok((expression, inputs.into_iter().collect()))
+}
+
+/// The output that an append-only table's `key` names.
+fn counter<'o>(key: &str, name: &str, columns: &[BoundColumn], outputs: &'o [Output]) -> Result<&'o Output, String> {
+    const NUMBERS: [u32; 4] = [21, 23, 20, 1700];
+    let index = find(columns, name).map_err(|why| format!("{key}: {why}"))?;
+    let output = outputs.iter().find(|output| matches!(output.content, Content::Column(own) if own == index));
+    let output = output.ok_or_else(|| format!("{key}: {name} must be sent, and without a mask"))?;
+    NUMBERS
+        .contains(&columns[index].meaning.base_type)
+        .then_some(output)
+        .ok_or_else(|| format!("{key}: {name} is no integer"))
+}
+
+/// The columns that a history or a procedure has beyond `outputs`.
+fn added_by_mode(binding: &Binding, outputs: &[Output]) -> Result<Vec<String>, String> {
+    if binding.rule.is_condensed() && !outputs.iter().any(|output| output.is_key) {
+        return Err("condensed: it keeps a row for each key, and there is none; name one as `key`".into());
+    } else if binding.rule.mode() != Mode::History {
+        return Ok(Vec::new());
+    }
+    let before =
+        outputs.iter().filter(|output| binding.rule.shows_before() && !matches!(output.content, Content::Origin(_)));
+    let names: Vec<_> = before.map(|output| history::before(&output.name)).collect();
+    match names.iter().find(|name| name.len() > 63) {
+        Some(long) => Err(format!("before_images: {long} would have more than 63 bytes; rename its column")),
+        None => Ok(names.into_iter().chain(history::COLUMNS.map(|(name, _)| name.into())).collect()),
+    }
 }
 
 impl Layout {
@@ -132,9 +162,18 @@ impl Layout {
                 is_key,
             });
         }
-        let mut names = BTreeSet::new();
-        if let Some(twice) = outputs.iter().find(|output| !names.insert(&output.name)) {
-            return Err(format!("two columns would be called {:?}; rename one", twice.name));
+        let (mut names, added) = (BTreeSet::new(), added_by_mode(binding, &outputs)?);
+        if let Some(twice) = outputs.iter().map(|output| &output.name).chain(&added).find(|name| !names.insert(*name)) {
+            return Err(format!("two columns would be called {twice:?}; rename one"));
+        }
+        let counters = [("position_column", &rule.position_column), ("length_column", &rule.length_column)];
+        let [position, length] = counters.map(|(key, name)| {
+            let name = name.as_ref().filter(|_| rule.mode() == Mode::Append);
+            name.map(|name| counter(key, name, columns, &outputs)).transpose()
+        });
+        let counters = [position?, length?];
+        if rule.mode() == Mode::Append && counters[0].is_none() {
+            return Err("mode: \"append\" needs position_column, the column that numbers its rows".into());
         }
         let filter = rule
             .filter
@@ -144,11 +183,14 @@ impl Layout {
 
         let beyond_key = |inputs: &[usize]| inputs.iter().any(|input| !columns[*input].meaning.in_key);
         let is_large = |inputs: &[usize]| inputs.iter().any(|input| columns[*input].meaning.toastable);
+        let append_columns = counters.map(|output| output.map(|output| output.name.clone()));
         let needs_old_rows = rule.before_images == Some(true)
+            || !rule.mode().is_copy()
+            || counters.into_iter().flatten().any(|output| !output.is_key)
             || rule.skip_unchanged == Some(true)
             // A row that enters the filter must arrive whole.
             || filter.as_ref().is_some_and(|(_, inputs)| beyond_key(inputs) || outputs.iter().any(|output| is_large(&output.inputs())))
             || outputs.iter().any(|output| output.is_key && beyond_key(&output.inputs()) || output.inputs().len() > 1 && is_large(&output.inputs()));
-        Ok(Self { outputs, filter: filter.map(|(filter, _)| filter), needs_old_rows })
+        Ok(Self { outputs, filter: filter.map(|(filter, _)| filter), needs_old_rows, append_columns })
     }
 }

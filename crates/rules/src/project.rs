@@ -12,15 +12,24 @@ use std::{
 use millrace_model::{
     TableName, TableRef,
     binding::Binding,
+    definitions::{Mode, Rule, history},
     quote_identifier,
-    schema::{Column, Detail, Key, Kind, Object, Reference, SchemaRef, number_for},
+    schema::{Column, Detail, Key, Kind, Meaning, Object, Reference, SchemaRef, number_for},
 };
 
-use crate::layout::{Content, Layout, Output};
+use crate::{
+    layout::{Content, Layout, Output},
+    modes::without_domain,
+};
 
 /// Beyond the numbers of real columns.
 const FIRST_ADDED_COLUMN: i32 = 2000;
 const ORIGIN_COLUMN: i32 = 9000;
+
+/// Whether the destination may have rows that the source has not, or lack some.
+fn may_differ(rule: &Rule) -> bool {
+    rule.leaves_out_changes() || !rule.mode().is_copy()
+}
 
 /// A table that has a rule.
 struct Ruled {
@@ -68,18 +77,48 @@ impl Ruled {
             };
             let number = if matches!(output.content, Content::Origin(_)) { ORIGIN_COLUMN } else { number };
             let object = Object::new(Key(table.key.0, table.key.1, number), Kind::Column, whole, &output.name);
-            objects.push(Object { detail: Some(Detail::Column(column)), ..object });
+            objects.extend(self.with_before(Object { detail: Some(Detail::Column(column)), ..object }));
         }
-        let key: Vec<String> = outputs.filter(|output| output.is_key).map(|output| output.name.clone()).collect();
-        if self.binding.rule.key.is_some()
-            && !key.is_empty()
-            && table.table().is_some_and(|it| it.partition_by.is_none())
-        {
-            let number = number_for(&format!("{} {:?}", self.target, self.binding.rule.key));
-            objects.push(Object::primary_key(&TableRef::named(table.key.1, self.target.clone()), number, key));
+        let (rule, origin) = (&self.binding.rule, self.binding.origin.as_ref());
+        let stamp = (ORIGIN_COLUMN + 1..).zip(history::COLUMNS).filter(|_| rule.mode() == Mode::History);
+        for (number, (name, kind)) in stamp {
+            let object = Object::new(Key(table.key.0, table.key.1, number), Kind::Column, whole, name);
+            let not_null = (name != history::COMMITTED_AT).then(|| "NOT NULL".into());
+            objects
+                .push(Object { detail: Some(Detail::Column(Column { not_null, ..Column::of_type(kind) })), ..object });
+        }
+        let (key, seed): (Vec<String>, _) = if rule.is_full_history() {
+            let key = origin.map(|origin| &*origin.column).into_iter().chain([history::SEQUENCE, history::ORDER]);
+            // It must outlast a rename, and be the same for all sources that share the table.
+            (key.map(Into::into).collect(), origin.map_or(table.key.to_string(), |_| self.target.to_string()))
+        } else {
+            let key = outputs.filter(|output| output.is_key && rule.key.is_some());
+            (key.map(|output| output.name.clone()).collect(), format!("{} {:?}", self.target, rule.key))
+        };
+        if !key.is_empty() && table.table().is_some_and(|it| it.partition_by.is_none()) {
+            objects.push(Object::primary_key(
+                &TableRef::named(table.key.1, self.target.clone()),
+                number_for(&seed),
+                key,
+            ));
         }
         objects.push(table);
         objects
+    }
+
+    /// A column, and that for its values before a change if there is one.
+    fn with_before(&self, object: Object) -> Vec<Object> {
+        let column = object.column().filter(|_| self.binding.rule.shows_before() && object.key.2 != ORIGIN_COLUMN);
+        let before = column.map(|column| {
+            let meaning = Meaning { in_key: false, ..column.meaning };
+            Object {
+                key: Key(object.key.0, object.key.1, object.key.2 + history::BEFORE_NUMBER),
+                name: history::before(&object.name),
+                detail: Some(Detail::Column(Column { not_null: None, meaning, ..column.clone() })),
+                ..object.clone()
+            }
+        });
+        [object].into_iter().chain(before).collect()
     }
 
     fn column(&self, mut object: Object) -> Option<Object> {
@@ -92,6 +131,10 @@ impl Ruled {
         // Another source may have no value for it yet.
         column.not_null =
             column.not_null.filter(|_| self.binding.origin.is_none() || output.is_key).map(|_| "NOT NULL".into());
+        if !self.binding.rule.mode().is_copy() {
+            column.not_null.take_if(|_| !(self.binding.rule.is_condensed() && output.is_key));
+            column = without_domain(column);
+        }
         Some(Object { name: output.name.clone(), detail: Some(Detail::Column(column)), ..object })
     }
 
@@ -118,16 +161,17 @@ impl Ruled {
     /// Rows that the source no longer has may break a later constraint, or hold a unique value again. So only the key stays.
     fn could_refuse_rows(&self, object: &Object) -> bool {
         let is_key = |names: &[String]| {
-            self.sent(names, false).is_some_and(|(sent, _)| {
-                self.layout
-                    .iter()
-                    .flat_map(|layout| &layout.outputs)
-                    .filter(|output| output.is_key && output.source().is_some())
-                    .all(|key| sent.contains(&key.name))
-                    && self.layout.iter().flat_map(|layout| &layout.outputs).any(|output| output.is_key)
-            })
+            !self.binding.rule.is_full_history()
+                && self.sent(names, false).is_some_and(|(sent, _)| {
+                    self.layout
+                        .iter()
+                        .flat_map(|layout| &layout.outputs)
+                        .filter(|output| output.is_key && output.source().is_some())
+                        .all(|key| sent.contains(&key.name))
+                        && self.layout.iter().flat_map(|layout| &layout.outputs).any(|output| output.is_key)
+                })
         };
-        self.binding.rule.leaves_out_changes()
+        may_differ(&self.binding.rule)
             && match &object.detail {
                 Some(Detail::Constraint { key, columns, .. }) => key.is_none() || !is_key(columns),
                 Some(Detail::Index { unique: true, columns, .. }) => {
@@ -147,7 +191,7 @@ fn foreign_key(mut object: Object, from: Option<&Ruled>, to: Option<&Ruled>) -> 
         reference.clone();
     let rules = || [from, to].into_iter().flatten().map(|ruled| &ruled.binding);
     let lacks_rows = to.is_some_and(|to| to.binding.rule.filter.is_some() || to.binding.rule.key.is_some());
-    if lacks_rows || rules().any(|binding| binding.rule.leaves_out_changes()) {
+    if lacks_rows || rules().any(|binding| may_differ(&binding.rule)) {
         return None;
     } else if !rules().any(|binding| binding.reshapes()) {
         return Some(object);
@@ -211,11 +255,18 @@ pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableR
             (_, Some(ruled)) if ruled.could_refuse_rows(&object) => {}
             (kind, Some(ruled)) if ruled.binding.reshapes() => match kind {
                 Kind::Table => kept.extend(ruled.table(object)),
-                Kind::Column => kept.extend(ruled.column(object)),
+                Kind::Column => kept.extend(ruled.column(object).into_iter().flat_map(|own| ruled.with_before(own))),
                 Kind::Constraint | Kind::Index if !partitioned.contains(&table) => {
                     kept.extend(ruled.key_or_index(object))
                 }
-                Kind::Place if object.place().is_some_and(|place| place.bound.is_some()) => kept.push(object),
+                // A history has rows without values, which no partition takes.
+                Kind::Place
+                    if object
+                        .place()
+                        .is_some_and(|place| place.bound.is_some() && ruled.binding.rule.mode().is_copy()) =>
+                {
+                    kept.push(object)
+                }
                 _ => {}
             },
             _ if object.needs.iter().any(is_reshaped) => {}

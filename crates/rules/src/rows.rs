@@ -5,6 +5,7 @@ use std::sync::Arc;
 use millrace_model::{
     Change, Op, RowWriter, Shape, ShapeColumn, TableRef, Value,
     binding::{Binding, BoundColumn},
+    definitions::Mode,
     schema::Meaning,
 };
 
@@ -62,7 +63,8 @@ impl RowShaper {
         let output = Shape {
             table: input.table,
             name: TableRef { name: input.name.clone(), ..table.clone() }.target(),
-            full_identity: input.full_identity && (!has_key || rule.before_images.unwrap_or(!is_for_rule)),
+            full_identity: input.full_identity
+                && (!has_key || rule.mode() != Mode::Mirror || rule.before_images.unwrap_or(!is_for_rule)),
             omissions: rule.omissions(),
             columns: layout.outputs.iter().map(column).collect(),
         };
@@ -153,7 +155,8 @@ impl RowShaper {
         if has_old {
             Self::write(&self.layout, masker, &old, !self.output.full_identity, &mut self.old)?;
         }
-        if has_old && !is_whole(&self.old) || op == Op::Insert && change.op == Op::Update && !is_whole(&self.new) {
+        let needs_whole_row = has_new && (op != change.op || !rule.mode().is_copy());
+        if has_old && !is_whole(&self.old) || needs_whole_row && !is_whole(&self.new) {
             return Err(NOT_LOGGED);
         }
         Ok(Some(Change {

@@ -1,15 +1,25 @@
 //! Apply's decisions: which changes count, what they come to, and where a load stands. No I/O.
 
+mod alteration;
+pub mod append;
+pub mod conflicts;
 pub mod dependencies;
 mod examiner;
 mod journal;
 mod ledger;
 pub mod net;
+mod recorder;
+pub mod runs;
 mod sink;
 mod stage;
 
+pub use alteration::{Treatment, has_rows_fault, new_table_has_rows, would_lose_rows};
 pub use examiner::{Examined, Examiner};
 pub use journal::{Journal, LoadedRows, Showing};
 pub use ledger::{Chunk, Ledger, Membership, Progress, Terms, Ticket};
-pub use sink::{Altered, Build, Consent, Durability, Recruit, Refusal, Settled, Sink, TableRows};
+pub use recorder::{Recorder, Stamp};
+pub use sink::{
+    Altered, Build, Consent, Durability, LastRow, Recruit, Refusal, Settled, Sink, TableRows, TargetStream, at_offset,
+    nothing_to_build, superseded, wrong_signature,
+};
 pub use stage::{Copying, Stage, TableEntry};

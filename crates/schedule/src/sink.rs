@@ -5,13 +5,34 @@ use std::{pin::Pin, sync::Arc};
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{
-    Change, Conflict, Fault, Position, Result, TableName, TableRef,
+    Change, Conflict, Fault, Id, Position, Result, Selection, Shape, TableName, TableRef,
+    binding::Origin,
     compare::Comparison,
-    definitions::OnConflict,
+    definitions::{DdlRules, OnConflict},
     schema::{Description, SchemaChange, SequenceValues},
 };
 
 use crate::{Examiner, Journal, Ledger, TableEntry, dependencies::Orders};
+
+/// Which stream a database's sink serves.
+#[derive(Clone)]
+pub struct TargetStream {
+    pub installation: Id,
+    pub id: Id,
+    /// `SUBSCRIPTION/DESTINATION`.
+    pub name: String,
+    pub selection: Selection,
+    pub rules: DdlRules,
+    /// Set if it shares its tables with other sources.
+    pub origin: Option<Origin>,
+    /// Its source is a topic, which knows only built-in types, or none.
+    pub relayed: bool,
+    /// It is a switchover's opposite stream.
+    pub reverses: bool,
+    pub agents: usize,
+    pub fires_triggers: bool,
+    pub calls_procedures: bool,
+}
 
 /// A conflict that `force` or `ignore` settled.
 #[derive(Debug)]
@@ -30,6 +51,65 @@ pub struct Refusal {
     pub conflict: Option<Conflict>,
     /// A table whose rows show a change of form that nothing has announced. Loading it mends that.
     pub misfit: Option<u32>,
+}
+
+impl Refusal {
+    pub fn of_change(fault: Fault, change: usize) -> Box<Self> {
+        Box::new(Self { fault, change: Some(change), conflict: None, misfit: None })
+    }
+}
+
+/// The outcome of changes that begin at `start` among others.
+pub fn at_offset(written: Result<Vec<Settled>, Box<Refusal>>, start: usize) -> Result<Vec<Settled>, Box<Refusal>> {
+    match written {
+        Ok(settled) => Ok(settled.into_iter().map(|own| Settled { change: start + own.change, ..own }).collect()),
+        Err(refusal) => Err(Box::new(Refusal { change: refusal.change.map(|change| start + change), ..*refusal })),
+    }
+}
+
+/// The row that has the greatest values in two columns of integers.
+pub struct LastRow {
+    pub values: [i128; 2],
+    /// How many rows have at least the value that was asked for in the first.
+    pub rows_from: u64,
+}
+
+impl LastRow {
+    /// In SQL that every database takes, and answers from an index on the first column. Names are quoted.
+    pub fn query(table: &str, [first, second]: [String; 2], own_rows: &str, from: Option<i128>) -> String {
+        let rows = format!("FROM {table} WHERE {own_rows}");
+        let count = from.map_or("0".into(), |from| format!("(SELECT count(*) {rows} AND {first} >= {from})"));
+        format!(
+            "SELECT {first}, max({second}), {count} {rows} AND {first} = (SELECT max({first}) {rows}) GROUP BY {first}"
+        )
+    }
+
+    pub fn read(table: &TableName, row: &[String]) -> Result<Self> {
+        // A decimal column may show zeros behind the point.
+        let whole = |text: &String| match text.split_once('.') {
+            Some((whole, zeros)) if zeros.bytes().all(|digit| digit == b'0') => whole.parse::<i128>().ok(),
+            _ => text.parse().ok(),
+        };
+        match row.iter().map(whole).collect::<Option<Vec<_>>>().as_deref() {
+            Some(&[first, second, count]) => Ok(Self { values: [first, second], rows_from: count as u64 }),
+            _ => Err(Fault::blocked(
+                format!("the last row of {table} at the destination has no whole number for its position or length"),
+                "Mend that row, or run `millrace load` for the table.",
+            )),
+        }
+    }
+}
+
+pub fn superseded() -> Fault {
+    Fault::passing("the done-message row has moved: another process has taken over this stream")
+}
+
+/// `misfit` says how the procedure that is there differs.
+pub fn wrong_signature(procedure: &str, misfit: Option<String>, arguments: &str) -> Fault {
+    Fault::blocked(
+        format!("the procedure {procedure} {} at the destination", misfit.as_deref().unwrap_or("does not exist")),
+        format!("Create it with the arguments ({arguments})."),
+    )
 }
 
 /// What an operator has said about a transaction's schema changes.
@@ -78,6 +158,10 @@ pub struct TableRows {
 /// Work that runs beside the stream, and returns notes. It may be dropped and started again.
 pub type Build = Pin<Box<dyn Future<Output = Result<Vec<String>>> + Send>>;
 
+pub fn nothing_to_build() -> Build {
+    Box::pin(std::future::ready(Ok(Vec::new())))
+}
+
 /// Opens another sink for the same stream and epoch, which needs no claim of its own.
 pub type Recruit = Arc<dyn Fn() -> Pin<Box<dyn Future<Output = Result<Box<dyn Sink>>> + Send>> + Send + Sync>;
 
@@ -117,6 +201,42 @@ pub trait Sink: Send {
         _consent: Consent,
     ) -> Result<Altered> {
         Ok(Altered::default())
+    }
+
+    /// Whether `alter` would commit what is open. The caller then commits first, with a ledger that says how far it is.
+    fn commits_to_alter(
+        &self,
+        _change: &SchemaChange,
+        _ledger: &Ledger,
+        _position: Position,
+        _consent: Consent,
+    ) -> bool {
+        false
+    }
+
+    /// Calls the procedure that each change's shape names, with its new values.
+    async fn call(&mut self, _calls: &[Change<'_>]) -> Result<(), Box<Refusal>> {
+        Err(Fault::blocked("this destination has no procedures", "Change the rule's mode.").into())
+    }
+
+    /// Refuses a procedure that cannot be called with rows of this shape. It needs no claim.
+    async fn check_procedure(&mut self, _shape: &Shape) -> Result<()> {
+        Ok(())
+    }
+
+    /// Of the stream's own rows, as they are now. `None` if there are none.
+    async fn last_row(
+        &mut self,
+        _table: &TableName,
+        _columns: [&str; 2],
+        _from: Option<i128>,
+    ) -> Result<Option<LastRow>> {
+        Ok(None)
+    }
+
+    /// Gives these values to each of the stream's rows that lacks the first of them.
+    async fn overwrite(&mut self, _shape: &Arc<Shape>, _values: &[(&str, &str)]) -> Result<()> {
+        Ok(())
     }
 
     /// Refuses to be the source itself, the only database that has `source_slot`.
@@ -171,7 +291,9 @@ pub trait Sink: Send {
     }
 
     /// Adds the indexes and constraints that a loaded table had at its snapshot.
-    fn build(&mut self, table: &TableRef, snapshot: Position) -> Build;
+    fn build(&mut self, _table: &TableRef, _snapshot: Position) -> Build {
+        nothing_to_build()
+    }
 
     /// Adds what ties tables together, once all stand at one position. Safe to repeat. Returns notes.
     async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>>;

@@ -35,6 +35,9 @@ pub struct TableEntry {
     /// An operator is to copy it, or has done so and may have used another snapshot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub by_hand: bool,
+    /// The destination has a history of it that this stream has written.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_history: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +72,9 @@ pub struct Copying {
     /// Those that earlier attempts have brought.
     #[serde(default)]
     pub earlier_rows: u64,
+    /// In a history, the sequence and the order that its rows follow.
+    #[serde(default)]
+    pub after: (u64, u64),
 }
 
 impl Stage {
@@ -81,6 +87,10 @@ impl Stage {
             | Stage::CatchingUp(snapshot) => Some(*snapshot),
             Stage::Wanted | Stage::Mixed | Stage::Live | Stage::Lost | Stage::Aside => None,
         }
+    }
+
+    pub fn loads_after(&self) -> (u64, u64) {
+        if let Stage::Copying(copying) = self { copying.after } else { (0, 0) }
     }
 
     pub fn awaits_rows(&self) -> bool {
@@ -112,7 +122,18 @@ impl TableEntry {
             blocks_done: 0,
             mixed: false,
             by_hand: false,
+            has_history: false,
         }
+    }
+
+    /// Whether a load adds to its rows at the destination, and never removes one.
+    pub fn keeps_history(&self) -> bool {
+        self.has_history && self.table.is_full_history()
+    }
+
+    /// Its rows at the destination are all there from now on.
+    pub(crate) fn note_history(&mut self) {
+        self.has_history = self.table.is_full_history();
     }
 
     pub fn report(&self) -> TableReport {

@@ -133,9 +133,13 @@ impl StreamPlan {
         installation.comparison_queue(&self.subscription, &self.destination, &self.id)
     }
 
+    pub fn has_tables(&self) -> bool {
+        self.settings.url.is_database() && !self.shaping.dry_run
+    }
+
     /// Whether its destination has tables that can be held against its source's.
     pub fn is_between_databases(&self, source: &CapturePlan) -> bool {
-        self.settings.url.is_postgres() && source.settings.url.is_postgres() && !self.shaping.dry_run
+        self.has_tables() && source.settings.url.is_postgres()
     }
 
     pub fn load_queue(&self, installation: &Installation) -> String {

@@ -3,11 +3,13 @@
 use std::{convert::Infallible, sync::Arc};
 
 use millrace_model::{
-    Fault, Id, Result,
+    Fault, Id, Result, TableName,
+    definitions::Mode,
     report::{Phase, StreamInquiry},
 };
 use millrace_queue::Queues;
-use millrace_schedule::Sink;
+use millrace_rules::sent_shape;
+use millrace_schedule::Recorder;
 use millrace_store::Node;
 
 use crate::worker::connect_database;
@@ -16,11 +18,22 @@ async fn look(node: &Node, queues: &dyn Queues, id: &Id) -> Result<Vec<String>> 
     let (plan, installation) = (node.plan(), &node.store.installation);
     let Some(stream) = plan.stream(id) else { return Ok(Vec::new()) };
     let mut findings = queues.risks(&stream.stream_queue(installation)).await?;
-    let tables = node.store.stream_tables(id).await?.into_iter().filter(|table| table.phase == Phase::Live);
-    let tables: Vec<_> = tables.map(|table| table.table).collect();
-    if stream.settings.url.is_postgres() && !stream.shaping.dry_run && !tables.is_empty() {
-        // No claim ends a session of the last epoch.
-        findings.extend(connect_database(node, stream, u64::MAX).await?.check(&tables).await?);
+    let tables = node.store.stream_tables(id).await?.into_iter();
+    let (called, mut tables): (Vec<_>, Vec<_>) = tables.partition(|own| own.table.mode() == Mode::Procedure);
+    tables.retain(|own| own.phase == Phase::Live);
+    if !stream.has_tables() || called.is_empty() && tables.is_empty() {
+        return Ok(findings);
+    }
+    // No claim ends a session of the last epoch.
+    let mut sink = connect_database(node, stream, u64::MAX).await?;
+    findings.extend(sink.check(&tables.into_iter().map(|own| own.table).collect::<Vec<_>>()).await?);
+    // A partitioned table makes no calls; its partitions do.
+    let is_parent = |name: &TableName| called.iter().any(|own| own.table.ancestors.contains(name));
+    for table in called.iter().map(|own| &own.table).filter(|table| !is_parent(&table.name)) {
+        // The source's check reports a rule that does not fit its table.
+        let Ok(shape) = sent_shape(table) else { continue };
+        let checked = sink.check_procedure(&Recorder::new(table, &Arc::new(shape)).output).await;
+        findings.extend(checked.err().map(|fault| fault.to_string()));
     }
     Ok(findings)
 }

@@ -1,8 +1,8 @@
 //! The destination `null:`, which takes everything and keeps nothing. Its ledger is in the store.
 
 use async_trait::async_trait;
-use millrace_model::{Change, Position, Result, TableName, TableRef, definitions::OnConflict};
-use millrace_schedule::{Build, Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry, TableRows};
+use millrace_model::{Change, Result, TableName, definitions::OnConflict};
+use millrace_schedule::{Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry, TableRows};
 use millrace_store::{Lease, Save};
 
 pub struct Null(Lease);
@@ -39,10 +39,6 @@ impl Sink for Null {
 
     async fn copy(&mut self, _: Vec<TableRows>, _: bool) -> Result<()> {
         Ok(())
-    }
-
-    fn build(&mut self, _: &TableRef, _: Position) -> Build {
-        Box::pin(std::future::ready(Ok(Vec::new())))
     }
 
     async fn finish(&mut self, _: &Ledger) -> Result<Vec<String>> {

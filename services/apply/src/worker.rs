@@ -4,14 +4,15 @@ use std::{sync::Arc, time::Duration};
 
 use millrace_model::{
     Result,
-    definitions::{DdlRules, LoadMode},
+    definitions::{DdlRules, LoadMode, Mode},
     report::StreamReport,
 };
-use millrace_postgres::{Endpoint, Server, Target, TargetStream};
+use millrace_postgres::{Endpoint, Server, Target};
 use millrace_publish::Author;
 use millrace_queue::{Queues, complete};
-use millrace_schedule::{Sink, Terms};
+use millrace_schedule::{Sink, TargetStream, Terms};
 use millrace_store::{Lease, Node, StreamPlan};
+use millrace_tabular::Tabular;
 
 use crate::{delivery::Delivery, null::Null, reporter::Reporter};
 
@@ -28,11 +29,10 @@ async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<
         let author = Author { subscription, destination, stream: stream.id.clone(), settings: stream.settings.clone() };
         return millrace_publish::connect(author, &node.store.installation.0, lease.epoch, &node.files, &*node.secrets);
     }
-    Ok(Box::new(connect_database(node, stream, lease.epoch).await?))
+    connect_database(node, stream, lease.epoch).await
 }
 
-pub async fn connect_database(node: &Node, stream: &StreamPlan, epoch: u64) -> Result<Target> {
-    let server = Server::reach(&Endpoint::new(&stream.settings.url, &*node.secrets)?).await?;
+pub async fn connect_database(node: &Node, stream: &StreamPlan, epoch: u64) -> Result<Box<dyn Sink>> {
     let identity = TargetStream {
         installation: node.store.installation.0.clone(),
         id: stream.id.clone(),
@@ -43,8 +43,19 @@ pub async fn connect_database(node: &Node, stream: &StreamPlan, epoch: u64) -> R
         relayed: is_relayed(node, stream),
         reverses: stream.orders.reverses,
         agents: stream.settings.agents.get(),
+        fires_triggers: stream.settings.fire_triggers,
+        calls_procedures: stream.shaping.has_mode(|mode| mode == Mode::Procedure),
     };
-    Target::connect(server, identity, epoch).await
+    let url = &stream.settings.url;
+    let driver = if url.is_mysql() {
+        millrace_mysql::connect(url, &*node.secrets).await?
+    } else if let Some(name) = url.file_name() {
+        millrace_sqlite::open(&node.files.join(name)).await?
+    } else {
+        let server = Server::reach(&Endpoint::new(url, &*node.secrets)?).await?;
+        return Ok(Box::new(Target::connect(server, identity, epoch).await?));
+    };
+    Ok(Box::new(Tabular::new(driver, identity, epoch)))
 }
 
 pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
@@ -69,6 +80,7 @@ pub async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()
             own => own,
         },
         mends,
+        has_tables: stream.has_tables(),
     };
     ledger.take_up();
     ledger.disregard_orders(last_order);

@@ -63,6 +63,17 @@ impl Control {
                 "{table} is set aside; run `millrace resume {name} --table {word}`, which loads it"
             )));
         }
+        for id in crate::commands::named(&self.store.plan().await?, name)? {
+            let mut tables = self.store.stream_tables(&id).await?;
+            tables.retain(|own| asked.takes(&own.table));
+            if let Some(own) = tables.first().filter(|_| tables.iter().all(|own| !own.table.mode().is_copy())) {
+                return Err(Error::NotNow(format!(
+                    "{} has mode = \"{}\", so the destination has no copy of its rows to compare; `millrace load` sends them all again",
+                    own.table.name,
+                    own.table.mode().name()
+                )));
+            }
+        }
         let mut ids = Vec::new();
         let each = |edit: &mut Edit, view: &View<'_>| {
             if view.stream.is_between_databases(view.source) {

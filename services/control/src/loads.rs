@@ -107,6 +107,11 @@ impl Control {
                         .into(),
                 ));
             }
+            if action == LoadAction::AwaitHand && view.stream.shaping.has_mode(|mode| !mode.is_copy()) {
+                return Err(Error::NotNow(format!(
+                    "{name} fills histories or calls procedures, which cannot be copied by hand; load it without --begin"
+                )));
+            }
             let own = chosen.remove(&view.stream.id).unwrap_or_default().into_iter().filter(|table| takes(table.phase));
             let tables = (!patterns.is_empty()).then(|| own.map(|table| table.table.id).collect());
             // The revision that the order is about to get.

@@ -5,9 +5,12 @@ use std::{collections::hash_map::Entry, sync::Arc};
 use foldhash::HashMap;
 use millrace_model::{
     Change, Route, RuleFailure, TableRef,
-    schema::{Key, SchemaChange},
+    definitions::{Rule, history},
+    schema::{Dropped, Key, SchemaChange},
 };
-use millrace_rules::{Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, bind, described_columns, project, rebind};
+use millrace_rules::{
+    Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, bind, described_columns, project, rebind, split,
+};
 
 /// Ties new routes' rules to the columns by which the `earlier` route knew them.
 pub fn carry_bindings(route: &mut Route, earlier: &Route) {
@@ -75,6 +78,13 @@ pub fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<Ru
     }
     let mut projected = change.clone();
     if shaping.touches_rows() {
+        let shows_before =
+            |id: u32| tables.iter().any(|table| table.id == id && table.rule().is_some_and(Rule::shows_before));
+        let columns = change.dropped.iter().filter(|dropped| dropped.key.2 > 0 && shows_before(dropped.key.1));
+        projected.dropped.extend(columns.map(|dropped @ &Dropped { key: Key(catalog, table, number), .. }| Dropped {
+            key: Key(catalog, table, number + history::BEFORE_NUMBER),
+            ..dropped.clone()
+        }));
         projected.objects = project(projected.objects, tables.iter()).0;
     }
     (projected, failures)
@@ -129,10 +139,15 @@ impl Shaper {
             Entry::Occupied(entry) if Arc::ptr_eq(&entry.get().input, change.shape) => entry.into_mut(),
             entry => entry.insert_entry(RowShaper::new(table, binding, change.shape, self.masker.as_ref())?).into_mut(),
         };
-        match (shaper.shape(change).map_err(|why| format!("it fails on a row: {why}"))?, &mut self.consolidator) {
-            (Some(shaped), Some(consolidator)) => consolidator.push(&shaped, emit),
-            (Some(shaped), None) => emit(&shaped),
-            (None, _) => {}
+        let Some(shaped) = shaper.shape(change).map_err(|why| format!("it fails on a row: {why}"))? else {
+            return Ok(());
+        };
+        let halves = split(&binding.rule, &shaped);
+        for shaped in halves.as_ref().map_or(std::slice::from_ref(&shaped), |halves| halves) {
+            match &mut self.consolidator {
+                Some(consolidator) => consolidator.push(shaped, emit),
+                None => emit(shaped),
+            }
         }
         Ok(())
     }

@@ -1,23 +1,24 @@
 //! PostgreSQL, driven through its own programs, so that no check shares code with Millrace.
 
 use std::{
-    io::{BufRead, BufReader, Write},
     path::PathBuf,
-    process::{Child, ChildStdout, Command, Stdio},
+    process::Command,
     sync::{
         Arc, LazyLock,
         atomic::{AtomicU32, Ordering},
     },
 };
 
-use crate::{Server, output, provide, until};
+use crate::{Server, Session, output, provide, run_with_input, until};
 
 static PROGRAMS: LazyLock<PathBuf> = LazyLock::new(|| provide(&["postgres", &std::env::var("PG").unwrap_or_default()]));
 
-/// Each table's name, columns and rows, with output settings pinned.
-const CONTENTS: &str = r#"
+pub(crate) const PINNED: &str = "
     SET DateStyle = 'ISO, MDY'; SET IntervalStyle = postgres; SET TimeZone = UTC; SET extra_float_digits = 3;
-    SET bytea_output = hex; SET search_path = '';
+    SET bytea_output = hex; SET search_path = '';";
+
+/// Each table's name, columns and rows.
+const CONTENTS: &str = r#"
     SELECT format('SELECT %L, %L, count(*), md5(string_agg(md5(ROW(t.*)::text), '''' ORDER BY md5(ROW(t.*)::text))) FROM ONLY %s t',
         c.oid::regclass, ARRAY(SELECT attname || ' ' || format_type(atttypid, atttypmod) FROM pg_attribute
                                WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum), c.oid::regclass)
@@ -83,19 +84,12 @@ impl Database {
 
     fn psql(&self) -> Command {
         let mut command = self.program("psql");
-        command.args(["-XAtq", "-v", "ON_ERROR_STOP=1"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(["-XAtq", "-v", "ON_ERROR_STOP=1"]);
         command
     }
 
     pub fn try_sql(&self, script: &str) -> Result<String, String> {
-        let mut psql = self.psql().stderr(Stdio::piped()).spawn().unwrap();
-        let mut input = psql.stdin.take().unwrap();
-        let output = std::thread::scope(|scope| {
-            scope.spawn(move || input.write_all(script.as_bytes()));
-            psql.wait_with_output().unwrap()
-        });
-        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end().to_owned();
-        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+        run_with_input(&mut self.psql(), script)
     }
 
     /// Runs psql input and returns its rows, a line each, with `|` between values.
@@ -114,13 +108,12 @@ impl Database {
     }
 
     pub fn session(&self) -> Session {
-        let mut psql = self.psql().spawn().unwrap();
-        Session { replies: BufReader::new(psql.stdout.take().unwrap()), psql }
+        Session::new(&mut self.psql(), "\\echo END")
     }
 
     /// The same in two databases exactly if their user tables are equal.
     pub fn contents(&self) -> String {
-        self.sql(CONTENTS)
+        self.sql(&format!("{PINNED}{CONTENTS}"))
     }
 
     #[track_caller]
@@ -162,28 +155,3 @@ impl Drop for Database {
     }
 }
 
-/// A connection that stays open between statements, and with it its transaction and locks.
-pub struct Session {
-    psql: Child,
-    replies: BufReader<ChildStdout>,
-}
-
-impl Session {
-    #[track_caller]
-    pub fn sql(&mut self, script: &str) -> String {
-        const END: &str = "end of reply";
-        writeln!(self.psql.stdin.as_ref().unwrap(), "{script};\n\\echo {END}").unwrap();
-        let mut rows = String::new();
-        while !rows.trim_end().ends_with(END) {
-            assert!(self.replies.read_line(&mut rows).unwrap() > 0, "the session failed in: {script:.500}");
-        }
-        rows.trim_end().trim_end_matches(END).trim_end().to_owned()
-    }
-}
-
-impl Drop for Session {
-    fn drop(&mut self) {
-        let _ = self.psql.kill();
-        let _ = self.psql.wait();
-    }
-}

@@ -1,9 +1,11 @@
 //! Real servers and real Millrace processes, for tests and benchmarks. Whatever goes wrong panics.
 
+mod client;
 mod database;
 mod debezium;
 mod deployment;
 mod kafka;
+mod other;
 mod proxy;
 mod server;
 
@@ -13,10 +15,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use database::{Database, Postgres, Session};
+pub use client::Session;
+use client::run_with_input;
+pub use database::{Database, Postgres};
 pub use debezium::Connector;
 pub use deployment::{Deployment, Outcome, Process, SERVICES};
 pub use kafka::{Kafka, Record};
+pub use other::{MariaDb, Other};
 pub use proxy::DelayingProxy;
 pub use server::{Server, free_port, provide};
 

@@ -50,14 +50,16 @@ impl Destination {
             "defaults_for_nulls",
         ];
         let (url, is_debezium) = (&self.url, self.format == Format::Debezium);
-        let forms = match url.is_file() {
-            true => {
-                "write its URL as file:NAME, with a name of letters, digits, _, - and . for a folder inside --files-dir"
-                    .to_owned()
-            }
-            false => format!("write its URL as {POSTGRES}, kafka://HOST:PORT, file:NAME, or null: to deliver nowhere"),
+        const PLAIN: &str = "with a name of letters, digits, _, - and .";
+        let forms = match url.scheme().as_str() {
+            "file" => format!("write its URL as file:NAME, {PLAIN} for a folder inside --files-dir"),
+            "sqlite" => format!("write its URL as sqlite:NAME.db, {PLAIN} for a file inside --files-dir"),
+            _ => format!(
+                "write its URL as {POSTGRES}, the same with mysql://, sqlite:NAME.db, kafka://HOST:PORT, file:NAME, or null: to deliver nowhere"
+            ),
         };
-        needs(url.is_postgres() || url.is_null() || url.brokers().is_some() || url.folder().is_some(), "url", &forms)?;
+        let is_server = url.is_postgres() || url.is_mysql() || url.brokers().is_some();
+        needs(is_server || url.is_null() || url.file_name().is_some(), "url", &forms)?;
         needs(!url.is_kafka() || self.topic.is_some(), "url", "name its topic, as topic = \"shop\"")?;
         needs(url.is_kafka() || !is_debezium, "format", "the format debezium needs a kafka:// URL")?;
         let fits = self.max_message_bytes.is_none_or(|size| (1000..=LARGEST_MESSAGE).contains(&size.0));
@@ -69,7 +71,7 @@ impl Destination {
         )?;
         only_for(self, url.is_kafka(), &["topic", "options"], "a kafka:// destination")?;
         needs(self.diff_every.is_none_or(|every| every.0.as_secs() >= 1), "diff_every", "diffs are at least 1s apart")?;
-        only_for(self, url.is_postgres(), &["diff_every"], "a database")?;
+        only_for(self, url.is_database(), &["diff_every", "fire_triggers"], "a database")?;
         only_for(self, url.is_file(), &["max_file_bytes"], "a file: destination")?;
         only_for(self, self.is_for_consumers(), &["format", "max_message_bytes", "heartbeat"], "topics and files")?;
         // The other formats have one partition and no schemas, so saying these does no harm.

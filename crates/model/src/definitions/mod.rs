@@ -4,6 +4,7 @@ mod ends;
 mod file;
 mod kafka;
 mod merge;
+mod modes;
 mod rules;
 mod secret;
 mod validate;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Deserializer, Serialize, de::Error};
 pub use file::{LARGEST_FILE, explain};
 pub use kafka::{Decimals, Format, Interval, KafkaOptions, Size, Topic};
 pub use merge::{Action, Difference};
+pub use modes::{AppendCheck, Mode, history};
 pub use rules::{Consolidate, Ddl, DdlRules, Rule, Rules};
 pub use secret::Secret;
 pub use validate::{Invalid, nearest};
@@ -86,6 +88,9 @@ pub struct Destination {
     pub on_conflict: OnConflict,
     #[serde(default, skip_serializing_if = "is_default")]
     pub ddl: Ddl,
+    /// Its own triggers and foreign keys act on applied rows.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fire_triggers: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub diff_every: Option<Interval>,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -1,9 +1,13 @@
 //! What a subscription says about particular tables.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    num::NonZeroU64,
+};
 
 use serde::{Deserialize, Serialize};
 
+use super::{AppendCheck, Mode};
 use crate::{Omissions, Op, Pattern, TableRef, Target};
 
 /// What a destination does with a schema change.
@@ -26,12 +30,6 @@ pub enum Consolidate {
     Off,
     InOrder,
     Sorted,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Mode {
-    Mirror,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +66,18 @@ pub struct Rule {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mode: Option<Mode>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub condensed: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub procedure: Option<Target>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position_column: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub length_column: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block_size: Option<NonZeroU64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub append_check: Option<AppendCheck>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ddl: Option<Ddl>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub topic: Option<super::Topic>,
@@ -93,7 +103,13 @@ impl Rule {
             truncates: over.truncates.or(base.truncates),
             before_images: over.before_images.or(base.before_images),
             skip_unchanged: over.skip_unchanged.or(base.skip_unchanged),
-            mode: None,
+            mode: over.mode.or(base.mode),
+            condensed: over.condensed.or(base.condensed),
+            procedure: over.procedure.or(base.procedure),
+            position_column: over.position_column.or(base.position_column),
+            length_column: over.length_column.or(base.length_column),
+            block_size: over.block_size.or(base.block_size),
+            append_check: over.append_check.or(base.append_check),
             ddl: over.ddl.or(base.ddl),
             topic: over.topic.or(base.topic),
         }
@@ -123,7 +139,7 @@ impl Rule {
     /// Whether it may need whole old rows, depending on the table.
     pub fn may_need_old_rows(&self) -> bool {
         let reads = self.filter.is_some() || self.key.is_some() || !self.computed.is_empty();
-        reads || self.before_images == Some(true) || self.skip_unchanged == Some(true)
+        reads || self.mode() != Mode::Mirror || self.before_images == Some(true) || self.skip_unchanged == Some(true)
     }
 
     pub(super) fn flaw(&self) -> Option<String> {
@@ -159,12 +175,13 @@ impl DdlRules {
         }
     }
 
-    /// That of the most exact pattern that matches.
+    /// That of the most exact pattern that matches. Unless one says otherwise, a history drops nothing.
     pub fn of_table(&self, table: &TableRef) -> Option<Ddl> {
         let matching = self.tables.iter().filter(|(pattern, _)| pattern.matches(table));
         matching
             .max_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)))
             .map(|(_, ddl)| *ddl)
+            .or((self.default == Ddl::Apply && table.is_full_history()).then_some(Ddl::Keep))
     }
 
     pub fn any(&self, ddl: Ddl) -> bool {

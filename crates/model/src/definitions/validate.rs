@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Definitions, Kind, Subscription, rules::is_column_name};
+use super::{Definitions, Kind, LoadMode, Mode, Rule, Rules, Subscription, rules::is_column_name};
 use crate::Pattern;
 
 const LONGEST_NAME: usize = 63;
@@ -89,7 +89,9 @@ impl Definitions {
                 let is_keyless = !filled[pattern].mask.is_empty() && subscription.mask_key.is_none();
                 let keyless =
                     is_keyless.then(|| "mask: give the subscription a mask_key, such as \"${secret:mask}\"".to_owned());
-                if let Some(why) = unknown.or(keyless).or(rule.flaw()) {
+                if let Some(why) =
+                    unknown.or(keyless).or(rule.flaw()).or(self.mode_flaw(subscription, &filled, &filled[pattern]))
+                {
                     return Err(Invalid::of_rule(name, pattern, &why));
                 }
             }
@@ -113,6 +115,30 @@ impl Definitions {
             }
         }
         Ok(())
+    }
+
+    /// `rule` is one of `rules`, which have their rule sets filled in.
+    fn mode_flaw(&self, subscription: &Subscription, rules: &Rules, rule: &Rule) -> Option<String> {
+        // Another pattern's rule may give its tables the mode.
+        let is_given =
+            |mode: Mode| rule.mode.map_or(rules.values().any(|other| other.mode() == mode), |own| own == mode);
+        if let Some((key, mode)) = rule.keys_of_modes().find(|(_, mode)| !is_given(*mode)) {
+            return Some(format!("{key}: it is only for mode = \"{}\"; say so, or leave it out", mode.name()));
+        }
+        let mode = rule.mode.filter(|mode| *mode != Mode::Mirror)?;
+        if mode == Mode::Append && rules.values().all(|other| other.position_column.is_none()) {
+            return Some("mode: \"append\" needs position_column, the column that numbers its rows".into());
+        } else if subscription.load == LoadMode::Manual && !mode.is_copy() {
+            return Some(format!(
+                "mode: \"{}\" cannot be copied by hand; set load to \"auto\" or \"none\"",
+                mode.name()
+            ));
+        }
+        let mut destinations = subscription.destinations.iter().map(|name| (name, &self.destinations[name]));
+        let (name, _) =
+            destinations.find(|(_, to)| to.is_for_consumers() || mode == Mode::Procedure && to.url.is_sqlite())?;
+        let lacking = if mode == Mode::Procedure { "procedures" } else { "tables" };
+        Some(format!("mode: the destination {name} has no {lacking}; give it a subscription without this mode"))
     }
 
     fn flaw(&self, subscription: &Subscription) -> Option<(&'static str, String)> {

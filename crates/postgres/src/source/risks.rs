@@ -1,6 +1,6 @@
 //! What works at a source now, and may not later.
 
-use millrace_model::{Result, TableName, TableRef, printable, report::Wish};
+use millrace_model::{Result, TableName, TableRef, definitions::Mode, printable, report::Wish};
 use serde::Deserialize;
 
 use super::{Layout, Source, Step};
@@ -23,7 +23,20 @@ const SETTINGS: &str = "
         || 'GRANT SELECT ON %1$s TO %3$I.', oid::regclass, relnamespace::regnamespace, current_user)
         FROM pg_class WHERE oid = ANY (:tables) AND NOT (has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
     UNION ALL SELECT format('row-level security hides rows of %s, so that cannot be loaded or compared. Run ALTER ROLE %I BYPASSRLS.',
-        oid::regclass, current_user) FROM pg_class WHERE oid = ANY (:tables) AND row_security_active(oid)";
+        oid::regclass, current_user) FROM pg_class WHERE oid = ANY (:tables) AND row_security_active(oid)
+    UNION ALL SELECT format('%s is append-only, and its positions in %I come from a sequence. A rollback or a crash leaves a gap in that, and '
+        || 'concurrent inserts commit out of order; either stops the stream. Number its rows under a lock instead, or drop the mode.',
+        attrelid::regclass, attname)
+        FROM pg_attribute a WHERE ARRAY[attrelid::int8, attnum] IN (SELECT ARRAY[(it ->> 0)::int8, (it ->> 1)::int8] FROM jsonb_array_elements(:positions) it)
+        AND (attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum AND pg_get_expr(adbin, adrelid) LIKE '%nextval(%'))";
+
+/// An append-only table's id, and the number of its position column.
+fn position_column(table: &TableRef) -> Option<(u32, i32)> {
+    let binding = table.binding.as_ref().filter(|_| table.mode() == Mode::Append)?;
+    let column =
+        binding.columns.iter().find(|column| Some(column.rule_name()) == binding.rule.position_column.as_deref())?;
+    Some((table.id, column.number))
+}
 
 fn of_step(step: &Step) -> String {
     const HURRY: &str = "as soon as no other session holds its lock; `millrace wait` returns once it has";
@@ -70,6 +83,8 @@ impl Source {
         );
         let tables = oids(layout.tables.iter().flatten().map(|table| table.id));
         let query = query.replace(":objects", &literal(&self.objects)).replace(":tables", &tables);
+        let positions: Vec<_> = layout.tables.iter().flatten().filter_map(position_column).collect();
+        let query = query.replace(":positions", &literal(&serde_json::json!(positions).to_string()));
         let found: Vec<Found> = rows(&mut self.connection, &query).await.doing("read the source's settings")?;
         let of_found = found.into_iter().flat_map(|Found { findings, ties }| {
             findings

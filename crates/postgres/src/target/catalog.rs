@@ -12,8 +12,7 @@ use crate::{
     sql::{as_json, from_json, literal},
 };
 
-/// Types below this id are built in, and have the same id on every server.
-pub(super) const FIRST_LOCAL_TYPE: u32 = 10_000;
+pub(super) const FIRST_LOCAL_TYPE: u32 = ShapeColumn::FIRST_LOCAL_TYPE;
 
 #[derive(Deserialize)]
 pub(super) struct TargetTable {

@@ -89,13 +89,9 @@ impl Target {
     }
 
     pub(super) fn has_rows_fault(&self, tables: &[&TableName]) -> Fault {
-        let more = if tables.len() > 5 { format!(" and {} more", tables.len() - 5) } else { String::new() };
-        let (names, stream) = (list(tables.iter().take(5).map(ToString::to_string), ", "), &self.stream.name);
-        Fault::blocked(
-            format!("the destination already has rows in {names}{more}, which a first load does not overwrite"),
-            format!(
-                "To replace them with the source's, run `millrace load {stream}`; or remove them and run `millrace resume {stream}`."
-            ),
+        millrace_schedule::has_rows_fault(
+            &self.stream.name,
+            &tables.iter().map(ToString::to_string).collect::<Vec<_>>(),
         )
     }
 

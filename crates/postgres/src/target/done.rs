@@ -2,7 +2,7 @@
 
 use futures_util::future::{OptionFuture, join4};
 use millrace_model::{Fault, Result};
-use millrace_schedule::{Durability, Ledger};
+use millrace_schedule::{Durability, Ledger, superseded};
 use tokio_postgres::{
     SimpleQueryMessage,
     types::{ToSql, Type},
@@ -41,10 +41,6 @@ const MOVE: &str = "
         CASE WHEN $7 THEN pg_catalog.set_config('synchronous_commit', 'off', true) END FROM moved";
 const DIVISION_BY_ZERO: &str = "22012";
 
-fn superseded() -> Fault {
-    Fault::passing("the done-message row has moved: another process has taken over this stream")
-}
-
 pub(super) fn unreadable() -> Fault {
     Fault::blocked(
         "this stream's rows in the tables millrace.done* were written by a newer version, or edited",
@@ -73,7 +69,7 @@ impl Target {
     pub(super) async fn claim_done_row(&mut self) -> Result<Ledger> {
         const DOING: &str = "set up the done-message table at the destination";
         let (epoch, stream) = (self.epoch, literal(self.stream.id.as_str()));
-        self.text_rows(&end_sessions_before(&self.stream.work(), epoch)).await.doing(DOING)?;
+        self.text_rows(&end_sessions_before(&super::work(&self.stream), epoch)).await.doing(DOING)?;
         self.begin().await?;
         self.text_rows(&format!("{}; {CREATE_TABLES}; {CREATE_TABLE}", create_schema())).await.doing(DOING)?;
         let claim = format!(
@@ -170,7 +166,7 @@ impl Target {
     pub(super) async fn delete_done_row(&mut self) -> Result<()> {
         const DOING: &str = "remove the done-message row at the destination";
         let stream = literal(self.stream.id.as_str());
-        self.text_rows(&end_sessions_before(&self.stream.work(), self.epoch)).await.doing(DOING)?;
+        self.text_rows(&end_sessions_before(&super::work(&self.stream), self.epoch)).await.doing(DOING)?;
         self.begin().await?;
         let present =
             self.text_rows(&format!("{LOCK_SCHEMA}; SELECT to_regclass('millrace.done')")).await.doing(DOING)?;

@@ -15,6 +15,7 @@ mod exact;
 mod fast;
 mod guessed;
 mod helpers;
+mod modes;
 mod passthrough;
 mod plan;
 mod plans;
@@ -32,15 +33,14 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::future::join3;
 use millrace_model::{
-    Change, Id, Position, Result, Selection, TableName, TableRef,
-    binding::Origin,
+    Change, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
-    definitions::{DdlRules, OnConflict},
+    definitions::OnConflict,
     schema::{Description, SchemaChange, SequenceValues},
 };
 use millrace_schedule::{
-    Altered, Build, Consent, Durability, Examiner, Ledger, Recruit, Refusal, Settled, Sink, TableEntry, TableRows,
-    dependencies::Orders,
+    Altered, Build, Consent, Durability, Examiner, LastRow, Ledger, Recruit, Refusal, Settled, Sink, TableEntry,
+    TableRows, TargetStream, dependencies::Orders, runs::tables_of,
 };
 use tokio_postgres::{Client, Statement};
 
@@ -51,32 +51,12 @@ use crate::{
     sql::session_name,
 };
 
-/// Which stream a sink serves.
-#[derive(Clone)]
-pub struct TargetStream {
-    pub installation: Id,
-    pub id: Id,
-    /// `SUBSCRIPTION/DESTINATION`.
-    pub name: String,
-    pub selection: Selection,
-    pub rules: DdlRules,
-    /// Set if it shares its tables with other sources.
-    pub origin: Option<Origin>,
-    /// Its source is a topic, which knows only built-in types, or none.
-    pub relayed: bool,
-    /// It is a switchover's opposite stream.
-    pub reverses: bool,
-    pub agents: usize,
+fn work(stream: &TargetStream) -> String {
+    format!("millrace_apply_{}", stream.id)
 }
 
-impl TargetStream {
-    fn work(&self) -> String {
-        format!("millrace_apply_{}", self.id)
-    }
-
-    fn session(&self) -> String {
-        format!("{SESSION}; SET {LET_THROUGH} = {}", if self.reverses { "on" } else { "off" })
-    }
+fn session(stream: &TargetStream) -> String {
+    format!("{SESSION}; SET {LET_THROUGH} = {}", if stream.reverses { "on" } else { "off" })
 }
 
 pub struct Target {
@@ -95,6 +75,8 @@ pub struct Target {
     move_done_row: Option<Statement>,
     version: Statement,
     plans: HashMap<u32, plans::Planned>,
+    /// The statement that calls each table's procedure with rows of a shape.
+    calls: HashMap<u32, (Arc<Shape>, Statement)>,
     /// Opened for a load's first large rows.
     copiers: Option<Vec<Target>>,
     /// It makes pending objects, as others do beside it.
@@ -121,18 +103,19 @@ const WIDEN_SEARCH_PATH: &str = "
 
 impl Target {
     pub async fn connect(server: Server, stream: TargetStream, epoch: u64) -> Result<Self> {
-        let client = server.pipeline(&session_name(&stream.work(), epoch)).await?;
+        let client = server.pipeline(&session_name(&work(&stream), epoch)).await?;
         const DOING: &str = "set up a session at the destination";
+        let role = if stream.fires_triggers { "origin" } else { "replica" };
         let (session, replica, version) = join3(
-            client.batch_execute(&stream.session()),
-            client.batch_execute("SET session_replication_role = replica"),
+            client.batch_execute(&session(&stream)),
+            client.batch_execute(&format!("SET session_replication_role = {role}")),
             plans::prepare_version(&client),
         )
         .await;
         session.doing(DOING)?;
         let replica = match replica.map_err(DbError::from) {
             Err(error) if error.is(INSUFFICIENT_PRIVILEGE) => false,
-            result => result.map(|()| true).doing(DOING)?,
+            result => result.map(|()| !stream.fires_triggers).doing(DOING)?,
         };
         // The lesser of two, in case one met a busy moment.
         let mut round_trip = Duration::MAX;
@@ -156,6 +139,7 @@ impl Target {
             move_done_row,
             version,
             plans,
+            calls: HashMap::default(),
             copiers: None,
             is_builder: false,
         };
@@ -165,6 +149,7 @@ impl Target {
 
     async fn schema_changed(&mut self) -> Result<()> {
         self.plans.clear();
+        self.calls.clear();
         self.client.batch_execute(WIDEN_SEARCH_PATH).await.doing("set up a session at the destination")
     }
 }
@@ -200,6 +185,22 @@ impl Sink for Target {
         consent: Consent,
     ) -> Result<Altered> {
         self.follow_command(change, ledger, position, arrived, consent).await
+    }
+
+    async fn call(&mut self, calls: &[Change<'_>]) -> Result<(), Box<Refusal>> {
+        self.call_procedures(calls).await
+    }
+
+    async fn check_procedure(&mut self, shape: &Shape) -> Result<()> {
+        self.call_sql(shape).await.map(drop)
+    }
+
+    async fn last_row(&mut self, table: &TableName, columns: [&str; 2], from: Option<i128>) -> Result<Option<LastRow>> {
+        self.read_last_row(table, columns, from).await
+    }
+
+    async fn overwrite(&mut self, shape: &Arc<Shape>, values: &[(&str, &str)]) -> Result<()> {
+        self.overwrite_rows(&shape.name, values).await
     }
 
     async fn identify(&mut self, source_slot: &str) -> Result<()> {
@@ -270,7 +271,7 @@ impl Sink for Target {
     }
 
     async fn orders(&mut self, changes: &[Change<'_>]) -> Result<Orders> {
-        let tables = plans::tables_of(changes, |_| true);
+        let tables = tables_of(changes, |_| true);
         if tables.iter().map(|table| table.count).sum::<usize>() < changes.len() {
             // A table changes its shape among them.
             return Ok(Orders::default());

@@ -24,7 +24,7 @@ impl Target {
         // It may have changed any setting.
         let after = format!(
             "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; {PIN_SETTINGS}; {}; {}",
-            self.stream.session(),
+            super::session(&self.stream),
             role("replica")
         );
         self.client.batch_execute(&after).await.doing(DOING)?;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
-use millrace_model::{Change, Fault, Result, Shape};
-use millrace_schedule::Refusal;
+use millrace_model::{Fault, Result};
+use millrace_schedule::{Refusal, runs::Met};
 use tokio_postgres::Statement;
 
 use super::{Target, exact, fast, plan::Plan};
@@ -29,29 +29,6 @@ pub(super) struct Planned {
     pub plan: Plan,
     pub fast: HashMap<fast::Kind, fast::Prepared>,
     pub exact: HashMap<exact::Kind, Arc<[exact::Prepared]>>,
-}
-
-/// One table among some changes, all of one shape.
-pub(super) struct Met<'a> {
-    pub shape: &'a Arc<Shape>,
-    first_change: usize,
-    pub count: usize,
-}
-
-/// The tables of the changes from the first on, for as long as `goes_on` and each keeps its shape.
-pub(super) fn tables_of<'a>(changes: &[Change<'a>], goes_on: impl Fn(&Change<'a>) -> bool) -> Vec<Met<'a>> {
-    let (mut numbers, mut tables) = (HashMap::default(), Vec::new());
-    for (index, change) in changes.iter().enumerate().take_while(|(_, change)| goes_on(change)) {
-        let number = *numbers.entry(change.shape.table).or_insert(tables.len());
-        if number == tables.len() {
-            tables.push(Met { shape: change.shape, first_change: index, count: 0 });
-        }
-        if tables[number].shape != change.shape {
-            break;
-        }
-        tables[number].count += 1;
-    }
-    tables
 }
 
 impl Target {

@@ -3,13 +3,13 @@
 use bytes::{BufMut, BytesMut};
 use futures_util::future::join;
 use millrace_model::{Change, Fault, Op, Result, definitions::OnConflict};
-use millrace_schedule::{Refusal, Settled};
+use millrace_schedule::{
+    Refusal, Settled, at_offset,
+    runs::{Run, runs},
+};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-use super::{
-    Target,
-    plans::{Met, tables_of},
-};
+use super::Target;
 use crate::error::{DbError, INSUFFICIENT_PRIVILEGE, UNSUPPORTED};
 
 /// A parameter that is already in its type's binary form.
@@ -51,32 +51,15 @@ impl Target {
         changes: &[Change<'_>],
         on_conflict: OnConflict,
     ) -> Result<Vec<Settled>, Box<Refusal>> {
-        let (mut settled, mut start) = (Vec::new(), 0);
-        while start < changes.len() {
-            // A run is all truncates, or has none.
-            let truncates = changes[start].op == Op::Truncate;
-            let tables = tables_of(&changes[start..], |change| (change.op == Op::Truncate) == truncates);
-            let run = &changes[start..][..tables.iter().map(|table| table.count).sum()];
-            match self.write_run(run, &tables, on_conflict).await {
-                Ok(found) => {
-                    settled.extend(found.into_iter().map(|found| Settled { change: start + found.change, ..found }))
-                }
-                Err(mut refusal) => {
-                    refusal.change = refusal.change.map(|change| start + change);
-                    return Err(refusal);
-                }
-            }
-            start += run.len();
+        let mut settled = Vec::new();
+        for run in runs(changes) {
+            settled.extend(at_offset(self.write_run(&run, on_conflict).await, run.start)?);
         }
         Ok(settled)
     }
 
-    async fn write_run(
-        &mut self,
-        changes: &[Change<'_>],
-        tables: &[Met<'_>],
-        on_conflict: OnConflict,
-    ) -> Result<Vec<Settled>, Box<Refusal>> {
+    async fn write_run(&mut self, run: &Run<'_, '_>, on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
+        let Run { changes, tables, .. } = run;
         self.plan(tables).await?;
         if changes[0].op == Op::Truncate {
             self.begin().await?;
@@ -86,7 +69,7 @@ impl Target {
             }
             return Ok(Vec::new());
         }
-        let before_exact = match self.reduce(changes, tables) {
+        let before_exact = match self.reduce(run) {
             None => self.opening(),
             Some(nets) => {
                 let attempt = self.attempt();

@@ -91,7 +91,11 @@ impl Ledger {
     fn want_nothing(&mut self, ids: &[u32]) {
         for id in ids {
             let entry = self.edit(*id);
-            *entry = TableEntry { replace: entry.replace, ..TableEntry::new(entry.table.clone(), Stage::Aside) };
+            *entry = TableEntry {
+                replace: entry.replace,
+                has_history: entry.has_history,
+                ..TableEntry::new(entry.table.clone(), Stage::Aside)
+            };
         }
     }
 
@@ -121,7 +125,8 @@ impl Ledger {
     pub fn start_copy(&mut self, table: &LoadedTable, attempt: u64, snapshot: Position) {
         let (columns, goes_on, entry) = (table.columns.clone(), table.from_block > 0, self.edit(table.id));
         let earlier_rows = if goes_on { entry.rows } else { 0 };
-        entry.stage = Stage::Copying(Copying { attempt, snapshot, columns, cleared: goes_on, earlier_rows });
+        entry.stage =
+            Stage::Copying(Copying { attempt, snapshot, columns, cleared: goes_on, earlier_rows, after: (0, 0) });
         entry.table.name = table.name.clone();
         (entry.rows, entry.estimated_rows) = (earlier_rows, table.estimated_rows);
         (entry.blocks_done, entry.mixed) = (table.from_block, goes_on);
@@ -141,9 +146,17 @@ impl Ledger {
         }
         let clear = (!copying.cleared).then_some(entry.replace);
         (copying.cleared, entry.replace, entry.rows) = (true, true, entry.rows.saturating_add(count));
-        entry.blocks_done = if self.terms.mends { blocks_done } else { 0 };
+        entry.blocks_done = if self.terms.mends && entry.table.mode().is_copy() { blocks_done } else { 0 };
+        entry.has_history = entry.keeps_history();
         self.unsaved.insert(table);
         Chunk::Take { clear }
+    }
+
+    /// The rows that are coming follow this sequence and order in the table's history.
+    pub fn load_after(&mut self, table: u32, after: (u64, u64)) {
+        if let Stage::Copying(copying) = &mut self.edit(table).stage {
+            copying.after = after;
+        }
     }
 
     /// All of the table's rows are in.
@@ -153,6 +166,7 @@ impl Ledger {
             let entry = self.edit(table);
             (entry.stage, entry.estimated_rows) = (if entry.mixed { Stage::Mixed } else { stage }, entry.rows);
             entry.blocks_done = 0;
+            entry.note_history();
             (entry.flows, entry.partial, entry.keys) = (false, false, None);
         }
     }
@@ -182,7 +196,8 @@ impl Ledger {
     /// Moves loaded tables on as far as they can go. Returns whether reading must go back to
     /// [`Ledger::cursor`].
     pub fn settle(&mut self) -> bool {
-        if !self.progress.unfinished {
+        // A table that turned live now would lack the items that have been committed ahead.
+        if !self.progress.unfinished || self.progress.begun.is_some() {
             return false;
         }
         self.turn_live();

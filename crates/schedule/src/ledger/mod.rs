@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
     After, Cursor, Position, Shape, Signal, TableRef,
-    definitions::LoadMode,
+    definitions::{LoadMode, Mode},
     report::{Counts, Phase},
     schema::SequenceValues,
 };
@@ -81,6 +81,9 @@ pub struct Progress {
     copied_before: u64,
     /// Conflicts have been passed over for a repair that has not ended.
     owes_repair: bool,
+    /// The next transaction, and how many of its items a destination has had to commit ahead of the rest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    begun: Option<(Position, u64)>,
     pub dialogue: consumers::Dialogue,
 }
 
@@ -97,6 +100,8 @@ pub struct Terms {
     pub first_load: LoadMode,
     /// The destination can be compared with the source, and mended.
     pub mends: bool,
+    /// The destination is a database, whose tables have modes.
+    pub has_tables: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -206,6 +211,27 @@ impl Ledger {
             progress.renumbered = false;
         }
         (progress.done, progress.replay) = (cursor, None);
+        progress.begun.take_if(|(position, _)| *position <= cursor.at);
+    }
+
+    /// Notes that the first `items` of the next transaction are about to be committed without the others.
+    pub fn begin_in_part(&mut self, position: Position, items: u64) {
+        (self.progress.begun, self.progress.schema_at) = (Some((position, items)), position);
+    }
+
+    /// How many of this transaction's items the destination has.
+    pub fn items_had(&self, position: Position) -> u64 {
+        self.progress.begun.filter(|(own, _)| *own == position).map_or(0, |(_, items)| items)
+    }
+
+    /// Whether any table's changes are more than written as they are.
+    pub fn has_modes(&self) -> bool {
+        self.terms.has_tables && self.tables().any(|entry| entry.table.mode() != Mode::Mirror)
+    }
+
+    /// Whether its rows can be compared with the source's.
+    pub fn can_mend(&self, entry: &TableEntry) -> bool {
+        self.terms.mends && entry.table.mode().is_copy()
     }
 
     /// Takes in a new signal at the position just passed.

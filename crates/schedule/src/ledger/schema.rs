@@ -73,7 +73,9 @@ impl Ledger {
                 (None, Some(table)) => {
                     let is_new = change.joined.contains(&id) && change.empty.contains(&id)
                         || table.partition_by.is_some() && change.command.starts_with("CREATE");
-                    self.tables.insert(id, TableEntry::new(table.table.clone(), Stage::Live));
+                    let has_history = is_new && table.table.is_full_history();
+                    self.tables
+                        .insert(id, TableEntry { has_history, ..TableEntry::new(table.table.clone(), Stage::Live) });
                     self.unsaved.insert(id);
                     wanted.extend(
                         (!(is_new || self.terms.relayed && self.terms.unloaded) || !self.follows_schema())

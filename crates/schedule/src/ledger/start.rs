@@ -11,6 +11,7 @@ impl Ledger {
         for id in ids {
             let entry = self.edit(*id);
             (entry.stage, entry.by_hand) = (Stage::Live, false);
+            entry.note_history();
         }
         self.progress.lacks_forms |= !ids.is_empty() && !self.terms.relayed;
         self.describe_again(self.progress.done.at);
@@ -26,6 +27,7 @@ impl Ledger {
         if self.table(id).is_some_and(|entry| entry.stage != Stage::Aside) {
             let entry = self.edit(id);
             (entry.stage, entry.replace, entry.flows) = (Stage::Live, true, false);
+            entry.note_history();
             self.forget_mended_loss();
         }
     }

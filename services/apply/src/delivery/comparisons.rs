@@ -141,7 +141,9 @@ impl Delivery<'_> {
     pub(super) fn will_be_mended(&self, table: u32) -> bool {
         let mut mends = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends);
         self.ledger.table(table).is_some_and(|entry| {
-            entry.by_hand || entry.stage == Stage::Mixed || mends.any(|(_, asked)| asked.takes(&entry.table))
+            entry.by_hand
+                || entry.stage == Stage::Mixed
+                || self.ledger.can_mend(entry) && mends.any(|(_, asked)| asked.takes(&entry.table))
         })
     }
 
@@ -205,7 +207,9 @@ impl Delivery<'_> {
         let (number, asked, ids) = match self.comparisons.pending.first().filter(|_| mixed.is_empty()) {
             Some((number, asked)) => {
                 let Some(mut live) = self.ledger.live_tables() else { return };
-                live.retain(|id| self.ledger.table(*id).is_some_and(|entry| asked.takes(&entry.table)));
+                live.retain(|id| {
+                    self.ledger.table(*id).is_some_and(|entry| self.ledger.can_mend(entry) && asked.takes(&entry.table))
+                });
                 (Some(*number), asked.clone(), live)
             }
             None if mixed.is_empty() => return,
@@ -286,6 +290,7 @@ impl Delivery<'_> {
     async fn end_comparison(&mut self, outcome: Result<Compared>) -> Result<()> {
         let Some(Running { number, asked, tables, step, .. }) = self.comparisons.running.take() else { return Ok(()) };
         self.comparisons.tries += 1;
+        self.modes.forget_ends();
         let goes_again = outcome
             .as_ref()
             .is_err_and(|fault| fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES));
@@ -312,7 +317,9 @@ impl Delivery<'_> {
             }
             (None, Ok(_)) => {}
             (Some(number), _) => {
-                let is_of_all = tables.len() == self.ledger.tables().count() && !asked.is_partial();
+                let is_of_all = tables.len()
+                    == self.ledger.tables().filter(|entry| self.ledger.can_mend(entry)).count()
+                    && !asked.is_partial();
                 let remaining =
                     outcome.as_ref().ok().filter(|_| is_of_all).map(|found| if asked.mends { 0 } else { found.total });
                 match (&outcome, remaining) {

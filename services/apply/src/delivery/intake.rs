@@ -1,7 +1,9 @@
 //! Taking in the load queue. Each entry is harmless when repeated, so its offset may be saved late.
 
 use futures_util::FutureExt;
-use millrace_model::{Fault, Position, Reservation, Result, Severity, TableName, schema::Description};
+use millrace_model::{
+    Fault, Position, Reservation, Result, Severity, TableRef, definitions::Mode, schema::Description,
+};
 use millrace_queue::{Message, Messages};
 use millrace_rules::is_current;
 use millrace_schedule::{Chunk, Copying, Durability, Ledger, LoadedRows, Stage, TableEntry, TableRows};
@@ -39,6 +41,8 @@ struct Gathered {
     /// The tables that are complete with them.
     ended: Vec<u32>,
     has_cleared: bool,
+    /// Some of them could not be compared with the source's after a crash.
+    is_unmendable: bool,
 }
 
 impl Delivery<'_> {
@@ -153,9 +157,13 @@ impl Delivery<'_> {
         let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count, blocks_done) else {
             return Ok(());
         };
-        let own = copying(&self.ledger, table).map(|(name, columns)| (name, columns.to_vec()));
-        if let (Some(replace), Some((name, _))) = (clear, &own) {
-            self.sink.clear(name, replace).await?;
+        let own = copying(&self.ledger, table).map(|(table, columns)| (table.clone(), columns.to_vec()));
+        let has_tables = self.ledger.terms.has_tables;
+        if let (Some(replace), Some((table, _))) = (clear, &own) {
+            match has_tables {
+                true => self.clear_in_mode(table, replace).await?,
+                false => self.sink.clear(&table.target(), replace).await?,
+            }
             gathered.has_cleared = true;
         }
         self.counters.rows.add(count);
@@ -167,13 +175,12 @@ impl Delivery<'_> {
             last.then(|| self.ledger.copied(table));
             return Ok(());
         }
-        let may_repeat = self.ledger.table(table).is_some_and(|entry| entry.mixed);
-        match (own.filter(|_| count > 0), gathered.rows.last_mut()) {
-            (Some((name, _)), Some(rows)) if rows.table == name => rows.chunks.push(data),
-            (Some((table, columns)), _) => {
-                gathered.rows.push(TableRows { table, columns, may_repeat, chunks: vec![data] })
+        if let Some((table, columns)) = own.filter(|_| count > 0 && has_tables) {
+            gathered.is_unmendable |= !table.mode().is_copy();
+            match (self.rows_in_mode(&table, columns, before, data).await?, gathered.rows.last_mut()) {
+                (Some(rows), Some(last)) if last.table == rows.table => last.chunks.extend(rows.chunks),
+                (rows, _) => gathered.rows.extend(rows),
             }
-            (None, _) => {}
         }
         gathered.ended.extend(last.then_some(table));
         Ok(())
@@ -250,7 +257,8 @@ impl Delivery<'_> {
                 _ => self.ledger.start_copy(table, attempt, *snapshot),
             }
         }
-        let takers: Vec<_> = taken.iter().filter_map(|id| self.ledger.table(*id)).collect();
+        let takers = taken.iter().filter_map(|id| self.ledger.table(*id));
+        let takers: Vec<_> = takers.filter(|entry| entry.table.mode() != Mode::Procedure).collect();
         if !takers.is_empty() {
             self.sink.prepare(&takers, description, *snapshot).await?;
         }
@@ -259,10 +267,10 @@ impl Delivery<'_> {
 
     async fn copy(&mut self, gathered: &mut Gathered) -> Result<()> {
         const WORTH_SHARING: usize = 2 << 20;
-        let Gathered { rows, ended, has_cleared } = std::mem::take(gathered);
+        let Gathered { rows, ended, has_cleared, is_unmendable } = std::mem::take(gathered);
         let bytes: usize = rows.iter().flat_map(|own| &own.chunks).map(|chunk| chunk.len()).sum();
         // Should rows and ledger then part in a crash, the table is mended.
-        let may_commit = self.ledger.terms.mends && bytes >= WORTH_SHARING;
+        let may_commit = self.ledger.terms.mends && !is_unmendable && bytes >= WORTH_SHARING;
         if may_commit && has_cleared {
             self.commit().await?;
         }
@@ -281,9 +289,9 @@ fn has_key(description: &Description, table: u32) -> bool {
         .any(|object| object.key.1 == table && object.column().is_some_and(|it| it.meaning.in_key))
 }
 
-/// The name and columns of a table that is taking rows of its own.
-fn copying(ledger: &Ledger, table: u32) -> Option<(TableName, &[String])> {
+/// A table that is taking rows of its own, and their columns.
+fn copying(ledger: &Ledger, table: u32) -> Option<(&TableRef, &[String])> {
     let entry = ledger.table(table)?;
     let Stage::Copying(Copying { columns: Some(columns), .. }) = &entry.stage else { return None };
-    Some((entry.table.target(), columns))
+    Some((&entry.table, columns))
 }

@@ -10,6 +10,7 @@ mod comparisons;
 mod crew;
 mod feed;
 mod intake;
+mod modes;
 mod requests;
 mod resend;
 mod signals;
@@ -24,9 +25,9 @@ use std::{
 
 use futures_util::future::OptionFuture;
 use millrace_kafka::{Read, Reading};
-use millrace_model::{Budget, Fault, Position, Result, Secrets, report::Phase, request::Request};
+use millrace_model::{Budget, Fault, Position, Result, Secrets, definitions::Mode, report::Phase, request::Request};
 use millrace_queue::{Follower, Message, Queues};
-use millrace_schedule::{Durability, Ledger, Ticket};
+use millrace_schedule::{Durability, Ledger, Ticket, nothing_to_build};
 use millrace_store::{Node, Plan, Store, StreamPlan};
 use millrace_telemetry::{Counter, Metric};
 use tokio::{
@@ -40,6 +41,7 @@ use comparisons::{Comparisons, News};
 use crew::{Agent, Crew};
 use feed::{Feed, Next};
 use intake::Intake;
+use modes::Modes;
 
 /// With nothing to do for this long, the fault that ended the last worker counts as gone.
 const QUIET: Duration = Duration::from_secs(1);
@@ -90,6 +92,7 @@ pub struct Delivery<'a> {
     /// Their tables.
     building: BTreeSet<u32>,
     comparisons: Comparisons,
+    modes: Modes,
     /// The transaction whose recorded conflict still says that it stopped the stream.
     open_conflict: Option<u64>,
     /// A request that has been read, and waits for its turn.
@@ -154,6 +157,7 @@ impl<'a> Delivery<'a> {
             builds: JoinSet::new(),
             building: BTreeSet::new(),
             comparisons: Comparisons::default(),
+            modes: Modes::default(),
             open_conflict: node.store.open_conflict(&stream.id).await?,
             counters: Counters {
                 transactions: counter(Metric::AppliedTransactions),
@@ -263,7 +267,11 @@ impl<'a> Delivery<'a> {
         }
         for (entry, snapshot) in self.ledger.to_build() {
             if self.building.len() < self.stream.settings.agents.get() && self.building.insert(entry.table.id) {
-                let (table, build) = (entry.table.id, self.sink.build(&entry.table, snapshot));
+                let build = match entry.table.mode() {
+                    Mode::Procedure => nothing_to_build(),
+                    _ => self.sink.build(&entry.table, snapshot),
+                };
+                let table = entry.table.id;
                 self.builds.spawn(async move { build.await.map(|notes| (table, snapshot, notes)) });
             }
         }
@@ -291,6 +299,11 @@ impl<'a> Delivery<'a> {
         }
         self.rewind |= self.ledger.settle();
         self.tell_news();
+        self.save(durability).await
+    }
+
+    /// Commits the ledger just as it is.
+    async fn save(&mut self, durability: Durability) -> Result<()> {
         self.sink.commit(&self.ledger, durability).await?;
         self.unsynced = durability == Durability::Later;
         if let Some(sequence) = self.open_conflict.take_if(|sequence| self.ledger.has_passed(*sequence)) {

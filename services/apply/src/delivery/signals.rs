@@ -4,7 +4,7 @@ use millrace_model::{
     Fault, Header, Passthrough, Result, RuleFailure, Signal, api::PassthroughOutcome, schema::SchemaChange,
 };
 use millrace_rules::is_current;
-use millrace_schedule::{Altered, Consent, Stage};
+use millrace_schedule::{Altered, Consent, Durability, Stage};
 
 use super::Delivery;
 
@@ -34,18 +34,22 @@ impl Delivery<'_> {
         }
     }
 
-    /// Gives back those that count only once the transaction has been passed.
+    /// Gives back those that count only once the transaction has been passed. It has `earlier` items before this one.
     pub(super) async fn take_signal(
         &mut self,
         signal: Signal,
         header: Header,
+        earlier: u64,
         held: &mut Vec<String>,
     ) -> Result<Option<Signal>> {
         match signal {
-            Signal::Schema(change) => held.extend(self.take_schema_change(&change, header).await?),
+            Signal::Schema(change) => self.take_schema_change(&change, header, earlier, held).await?,
             Signal::Passthrough(passthrough) => self.take_passthrough(&passthrough, header).await?,
             Signal::Failure(failure) => self.take_failure(&failure, header)?,
-            Signal::Refill(table) => self.ledger.refill(table),
+            Signal::Refill(table) => {
+                self.ledger.refill(table);
+                self.modes.refilled.push(table);
+            }
             Signal::Sequences(values) => {
                 self.ledger.hold_sequence_values(&values);
                 self.reporter.add_notes(self.sink.set_sequences(&values).await?);
@@ -76,22 +80,34 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    /// Returns the statements that are held back.
-    async fn take_schema_change(&mut self, change: &SchemaChange, header: Header) -> Result<Vec<String>> {
-        let mut held = Vec::new();
+    /// Adds the statements that are held back to `held`.
+    async fn take_schema_change(
+        &mut self,
+        change: &SchemaChange,
+        header: Header,
+        earlier: u64,
+        held: &mut Vec<String>,
+    ) -> Result<()> {
         self.comparisons.check_untouched_by(change)?;
         self.has_altered = true;
+        let consent =
+            if self.ledger.has_had(header.position) { Consent::Skipped } else { self.consent(header.sequence) };
+        if self.ledger.follows_schema() && self.sink.commits_to_alter(change, &self.ledger, header.position, consent) {
+            if !held.is_empty() {
+                return Ok(());
+            }
+            self.ledger.begin_in_part(header.position, earlier);
+            self.save(Durability::Now).await?;
+        }
         let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
         if self.ledger.follows_schema() {
-            let consent =
-                if self.ledger.has_had(header.position) { Consent::Skipped } else { self.consent(header.sequence) };
             let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await?;
             self.ledger.altered(&altered, header.position);
             self.reporter.add_notes(altered.notes);
-            held = altered.held;
+            held.extend(altered.held);
         }
         self.reporter.add_notes(membership.notes);
-        Ok(held)
+        Ok(())
     }
 
     async fn take_passthrough(&mut self, Passthrough { number, sql, .. }: &Passthrough, header: Header) -> Result<()> {
@@ -102,6 +118,7 @@ impl Delivery<'_> {
         self.has_altered = true;
         let skipped = self.consent(header.sequence) == Consent::Skipped;
         if !skipped {
+            self.modes.forget_ends();
             self.sink.run(sql).await?;
         }
         let outcome = PassthroughOutcome { sequence: header.sequence, position: header.position.to_string(), skipped };

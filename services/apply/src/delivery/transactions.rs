@@ -6,7 +6,7 @@ use millrace_model::{
     Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
     report::Phase,
 };
-use millrace_schedule::{Altered, Durability, Refusal, Settled, Showing};
+use millrace_schedule::{Altered, Durability, Refusal, Settled, Showing, Stamp};
 use millrace_wire::{Event, Item, Piece};
 
 use super::{
@@ -33,6 +33,8 @@ struct Refused {
 #[derive(Default)]
 struct Written {
     changes: u64,
+    /// Those of the open transaction that have been read.
+    items: u64,
     /// Those that count once it has been passed.
     signals: Vec<Signal>,
     /// Once a statement is held back, the rest of the transaction is read only for more of them.
@@ -66,7 +68,8 @@ impl Delivery<'_> {
                 if !batch.first().last {
                     return self.deliver_parts(batch, feed).await;
                 }
-                let live = self.ledger.live_tables();
+                // Other agents write changes only as they are.
+                let live = self.ledger.live_tables().filter(|_| !self.ledger.has_modes());
                 feed.meanwhile(&batch, live.as_deref(), self.deliver_whole(&batch.pieces)).await
             }
             Next::Event(Event::Gap { after, resume }) => {
@@ -127,6 +130,7 @@ impl Delivery<'_> {
 
     pub(super) async fn start_over(&mut self) -> Result<()> {
         self.sink.roll_back().await?;
+        self.modes = Default::default();
         let (saved, terms) = (self.ledger.saved_sequence(), self.ledger.terms);
         self.ledger = self.sink.claim().await?;
         self.ledger.terms = terms;
@@ -224,23 +228,35 @@ impl Delivery<'_> {
         let is_skipped = self.stream.orders.skip.contains(&pieces[0].header.sequence)
             || self.ledger.terms.journal && !written.is_shown;
         let mut changes: Vec<Change<'_>> = Vec::with_capacity(pieces.iter().map(|piece| piece.change_count).sum());
-        let mut starts = Vec::with_capacity(pieces.len());
+        let (mut starts, mut stamps) = (Vec::with_capacity(pieces.len()), self.ledger.has_modes().then(Vec::new));
         for piece in pieces {
+            let (header, had) = (piece.header, self.ledger.items_had(piece.header.position));
             starts.push(changes.len());
+            written.items = if piece.first { 0 } else { written.items };
             for item in piece.items() {
+                written.items += 1;
                 match item {
+                    Item::Change(_) | Item::Signal(Signal::Schema(_) | Signal::Failure(_)) if written.items <= had => {}
                     Item::Change(change)
                         if !is_skipped
                             && self.ledger.admits(change.shape.table, piece.header.position)
                             && !self.ledger.has_had_change(&change, piece.header.position) =>
                     {
                         changes.push(change);
+                        let stamp = Stamp {
+                            sequence: header.sequence,
+                            order: written.items,
+                            committed_at: Some(header.committed_at),
+                        };
+                        stamps.iter_mut().for_each(|stamps| stamps.push(stamp));
                     }
                     // Only one transaction is in a batch that has a signal.
                     Item::Signal(signal) if self.ledger.is_new(piece.header.position) => {
-                        self.write_changes(pieces, &starts, &std::mem::take(&mut changes), written).await?;
+                        self.write_changes(pieces, &starts, &std::mem::take(&mut changes), stamps.take(), written)
+                            .await?;
                         starts.fill(0);
-                        let taken = self.take_signal(signal, piece.header, &mut written.held).await;
+                        let taken = self.take_signal(signal, header, written.items - 1, &mut written.held).await;
+                        stamps = self.ledger.has_modes().then(Vec::new);
                         written.signals.extend(taken.or_else(|fault| check_held(&written.held).and(Err(fault)))?);
                     }
                     _ => {}
@@ -250,15 +266,16 @@ impl Delivery<'_> {
                 self.ledger.wrote(piece.header.position);
             }
         }
-        self.write_changes(pieces, &starts, &changes, written).await
+        self.write_changes(pieces, &starts, &changes, stamps, written).await
     }
 
-    /// `starts` has the index of each piece's first change.
+    /// `starts` has the index of each piece's first change. There are `stamps` if any table has a mode.
     async fn write_changes(
         &mut self,
         pieces: &[Piece],
         starts: &[usize],
         changes: &[Change<'_>],
+        stamps: Option<Vec<Stamp>>,
         written: &mut Written,
     ) -> Result<(), Box<Refused>> {
         if !written.held.is_empty() {
@@ -275,7 +292,11 @@ impl Delivery<'_> {
         let is_lenient = self.mends_any()
             && (policy != OnConflict::Force || changes.iter().all(|change| self.will_be_mended(change.shape.table)));
         let on_conflict = if is_lenient { OnConflict::Ignore } else { policy };
-        let settled = self.sink.write(changes, on_conflict).await.map_err(|refusal| {
+        let settled = match stamps {
+            Some(stamps) => self.write_in_modes(changes, &stamps, on_conflict).await,
+            None => self.sink.write(changes, on_conflict).await,
+        };
+        let settled = settled.map_err(|refusal| {
             let Refusal { fault, change, conflict, misfit } = *refusal;
             Refused { fault, blamed: change.map(locate), conflict, misfit }
         })?;
@@ -326,6 +347,7 @@ impl Delivery<'_> {
             self.store.record_skip(&self.stream.id, &record(last, 0, Resolution::Skipped, None)).await?;
             tracing::warn!("{}: skipped transaction {}", self.stream.name(), header.sequence);
         }
+        self.modes.refilled.clear();
         self.ledger.pass(last.resume, header.sequence, header.committed_at);
         for mut signal in written.signals {
             if let Signal::Tables(tables) = &mut signal {

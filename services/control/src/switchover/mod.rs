@@ -62,9 +62,13 @@ impl Control {
                 return Err(Error::Malformed(
                     "name the stream whose destination is to take the writes, as SUBSCRIPTION/DESTINATION".into(),
                 ));
-            } else if !stream.is_between_databases(view.source) {
+            } else if !(stream.is_between_databases(view.source) && stream.settings.url.is_postgres()) {
                 return Err(Error::NotNow(format!(
-                    "only a stream from one database to another can be switched over, and {name} is none"
+                    "only a stream from one PostgreSQL database to another can be switched over, and {name} is none"
+                )));
+            } else if stream.shaping.has_mode(|mode| !mode.is_copy()) {
+                return Err(Error::NotNow(format!(
+                    "{name} fills histories or calls procedures, so its destination cannot take the source's place"
                 )));
             } else if edit
                 .plan

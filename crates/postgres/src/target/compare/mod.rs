@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{
     Fault, Result, TableRef,
-    compare::{Compared, Comparison, End, Findings, Ranges, TableCounts},
+    compare::{self, Compared, Comparison, Findings, Ranges, TableCounts},
 };
 use millrace_schedule::{Examined, Examiner};
 
@@ -156,8 +156,9 @@ impl Examiner for Comparer {
 
     fn finish(self: Box<Self>, asked: &Comparison) -> Compared {
         let (compared, statements) = self.findings.finish();
-        let is_whole = compared.total == compared.differences.len() as u64;
-        let sql = asked.script.map(|end: End| script::whole(&self.target.stream.name, end, &statements, is_whole));
+        let sql = asked
+            .script
+            .map(|end| compare::script(&self.target.stream.name, end, script::SETTINGS, &statements, &compared));
         Compared { sql, ..compared }
     }
 }

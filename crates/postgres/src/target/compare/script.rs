@@ -26,19 +26,8 @@ fn constant(value: &Option<String>) -> String {
     value.as_deref().map_or("NULL".into(), |text| literal(text).trim_start().to_owned())
 }
 
-pub fn whole(stream: &str, end: End, statements: &[String], is_whole: bool) -> String {
-    let mut lines = vec![match end {
-        End::Destination => format!("-- For the destination of {stream}."),
-        End::Source => format!(
-            "-- For the source of {stream}. These changes are replicated too, so let its on_conflict be \"force\" meanwhile."
-        ),
-    }];
-    lines.extend((!is_whole).then(|| "-- These are only the first differences.".into()));
-    lines.push(
-        "BEGIN;\nSET LOCAL client_encoding = 'UTF8'; SET LOCAL lc_monetary = 'C'; SET CONSTRAINTS ALL DEFERRED;".into(),
-    );
-    list(lines.iter().chain(statements), "\n") + "\nCOMMIT;\n"
-}
+pub const SETTINGS: &str =
+    "SET LOCAL client_encoding = 'UTF8'; SET LOCAL lc_monetary = 'C'; SET CONSTRAINTS ALL DEFERRED;";
 
 impl<'a> Script<'a> {
     /// Gives its depth, and whether it is referred to.

@@ -5,8 +5,11 @@ mod sql;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use millrace_model::{Change, Conflict, ConflictKind, Fault, Op, Result, Value, definitions::OnConflict};
-use millrace_schedule::{Refusal, Settled};
+use millrace_model::{Change, Conflict, ConflictKind, Fault, Op, Result, definitions::OnConflict};
+use millrace_schedule::{
+    Refusal, Settled,
+    conflicts::{is_expected, settle, treatment, unchanged},
+};
 use tokio_postgres::{Statement, types::Type};
 
 use super::{
@@ -33,27 +36,6 @@ pub(super) struct Prepared {
     statement: Statement,
     inputs: Vec<Input>,
     expect: Expect,
-}
-
-fn unchanged(change: &Change<'_>) -> Vec<usize> {
-    change.new_values().enumerate().filter(|(_, value)| *value == Value::Unchanged).map(|(column, _)| column).collect()
-}
-
-/// Where a rule has left rows there or missing, meeting that is no conflict.
-fn is_expected(change: &Change<'_>, kind: ConflictKind) -> bool {
-    match kind {
-        ConflictKind::RowExists => change.shape.omissions.keeps_rows,
-        ConflictKind::RowMissing => change.shape.omissions.lacks_rows,
-    }
-}
-
-fn treatment(change: &Change<'_>, on_conflict: OnConflict) -> OnConflict {
-    match change.op {
-        Op::Update | Op::Delete if is_expected(change, ConflictKind::RowMissing) => OnConflict::Ignore,
-        Op::Insert if is_expected(change, ConflictKind::RowExists) => OnConflict::Force,
-        Op::Update if is_expected(change, ConflictKind::RowExists) && change.old.is_some() => OnConflict::Force,
-        _ => on_conflict,
-    }
 }
 
 impl Target {
@@ -142,17 +124,6 @@ impl Target {
                 .into());
             }
         };
-        let cannot_be_forced = conflict.kind == ConflictKind::RowMissing && !unchanged(change).is_empty();
-        match on_conflict {
-            OnConflict::Stop | OnConflict::Force if cannot_be_forced => {
-                let cause = format!("{}, and the source did not log its large values again", conflict.describe());
-                let (stream, table) = (&self.stream.name, change.shape.name.shell_word());
-                let remedy =
-                    format!("It cannot be forced: run `millrace load {stream} --table {table}`, or put the row back.");
-                refusal(Fault::blocked(cause, remedy), conflict)
-            }
-            OnConflict::Stop => refusal(Fault::blocked(conflict.describe(), ""), conflict),
-            OnConflict::Force | OnConflict::Ignore => Ok(Some(conflict)),
-        }
+        settle(change, conflict, on_conflict, &self.stream.name).map(Some)
     }
 }

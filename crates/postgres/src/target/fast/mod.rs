@@ -7,16 +7,17 @@ mod sql;
 
 use std::time::Duration;
 
-use foldhash::HashMap;
 use futures_util::future::{OptionFuture, join_all, join3};
-use millrace_model::{Change, Op, Result};
-use millrace_schedule::net::{self, Net};
+use millrace_model::{Op, Result};
+use millrace_schedule::{
+    net::{self, Net},
+    runs::{Met, Run},
+};
 use tokio_postgres::{Statement, types::Type};
 
 use super::{
     Target,
     plan::Finder,
-    plans::Met,
     write::{objects_to_rows, rejection},
 };
 use crate::error::DbError;
@@ -46,19 +47,15 @@ pub(super) struct Prepared {
 
 impl Target {
     /// The net change of each table, unless one of them needs the exact path.
-    pub(super) fn reduce<'a>(&self, changes: &[Change<'a>], tables: &[Met<'_>]) -> Option<Vec<Net<'a>>> {
-        let plans = || tables.iter().map(|table| &self.plans[&table.shape.table].plan);
+    pub(super) fn reduce<'a>(&self, run: &Run<'_, 'a>) -> Option<Vec<Net<'a>>> {
+        let plans = || run.tables.iter().map(|table| &self.plans[&table.shape.table].plan);
         if plans().any(|plan| plan.is_watched()) {
             return None;
         }
-        let mut by_table: HashMap<u32, Vec<Change<'a>>> =
-            tables.iter().map(|table| (table.shape.table, Vec::with_capacity(table.count))).collect();
-        for change in changes {
-            by_table.get_mut(&change.shape.table)?.push(*change);
-        }
         plans()
-            .map(|plan| {
-                let (changes, width) = (by_table.remove(&plan.shape.table)?, plan.columns.len());
+            .zip(run.by_table())
+            .map(|(plan, changes)| {
+                let width = plan.columns.len();
                 match plan.finder {
                     Finder::Unique(_) => net::by_key(&changes, width, &plan.identifying()),
                     // An update becomes a delete and an insert, which would lose the destination's own columns.

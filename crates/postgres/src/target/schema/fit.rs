@@ -4,7 +4,7 @@ use millrace_model::{
     Fault, Position, Result, ShapeColumn, TableName,
     schema::{Description, Key, Object},
 };
-use millrace_schedule::{Consent, Stage, TableEntry};
+use millrace_schedule::{Consent, Stage, TableEntry, new_table_has_rows};
 
 use super::plan::{Known, Planner, Terms, Treatment};
 use crate::{
@@ -76,10 +76,7 @@ impl Target {
         match (with_rows.first(), terms.occasion.change()) {
             (None, _) => Ok(()),
             (Some(_), None) => Err(self.has_rows_fault(&with_rows.iter().collect::<Vec<_>>())),
-            (Some(name), Some(_)) => Err(Fault::blocked(
-                format!("the source has a new table {name}, and the destination already has one with rows"),
-                "Rename, drop or empty it there, or resume with --force to have its rows replaced.",
-            )),
+            (Some(name), Some(_)) => Err(new_table_has_rows(&name.to_string())),
         }
     }
 

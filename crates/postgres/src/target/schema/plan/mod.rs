@@ -22,7 +22,7 @@ use std::collections::BTreeSet;
 
 use millrace_model::{
     Position, Selection, TableName,
-    definitions::{Ddl, DdlRules},
+    definitions::{Ddl, DdlRules, Mode},
     schema::{Description, Key, Kind, Object, SchemaChange},
 };
 use millrace_schedule::{Altered, Consent, Ledger, Stage};
@@ -138,7 +138,7 @@ impl<'a> Planner<'a> {
         let Some(table) = object.table() else { return false };
         let selected = |object: &Object| object.table().is_some_and(|table| self.terms.selection.selects(&table.table));
         match self.terms.ledger.table(table.table.id) {
-            Some(entry) => entry.stage != Stage::Aside,
+            Some(entry) => entry.stage != Stage::Aside && entry.table.mode() != Mode::Procedure,
             None if table.unlogged && selected(object) => true,
             None => {
                 let record = self.known.get(object.key).filter(|record| record.state == State::Present);
@@ -154,13 +154,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn treatment(&self, object: &Object) -> Treatment {
-        match (self.rule(object), self.terms.occasion.consent()) {
-            (_, Consent::Skipped) => Treatment::Assume,
-            (Ddl::Apply | Ddl::Keep, _) | (Ddl::Stop, Consent::Forced) => Treatment::Make,
-            (Ddl::Stop, Consent::Resumed) => Treatment::Assume,
-            (Ddl::Stop, Consent::None) if self.terms.occasion.change().is_some() => Treatment::Stop,
-            (Ddl::Stop | Ddl::Ignore, _) => Treatment::Ignore,
-        }
+        Treatment::of(self.rule(object), self.terms.occasion.change().map(|_| self.terms.occasion.consent()))
     }
 
     /// The carried objects, in the order of their creation.

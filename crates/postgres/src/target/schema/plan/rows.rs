@@ -1,11 +1,11 @@
 //! The tables whose rows at the destination are of no use after a change.
 
 use millrace_model::{
-    Fault, Op, Result, TableName,
-    definitions::Ddl,
+    Result, TableName,
+    definitions::{Ddl, Rule},
     schema::{Detail, Key, Kind, Object},
 };
-use millrace_schedule::Consent;
+use millrace_schedule::{Consent, would_lose_rows};
 
 use super::{Occasion, Planner, State, Treatment, columns::is_reshaped};
 
@@ -89,7 +89,7 @@ impl Planner<'_> {
         for entry in unfit.iter().filter_map(|id| ledger.table(*id)) {
             self.altered.restart.push(entry.table.id);
             let own = self.known.object(Key::relation(entry.table.id)).map(|table| self.known.table_name(table));
-            emptied.extend(entry.replace.then(|| own.unwrap_or(entry.table.target())));
+            emptied.extend((entry.replace && !entry.keeps_history()).then(|| own.unwrap_or(entry.table.target())));
         }
         for object in self.objects().into_iter().filter(|object| object.kind == Kind::Table) {
             let (Some(before), Some(entry), Some(table)) =
@@ -99,7 +99,8 @@ impl Planner<'_> {
             };
             let (id, name, found) = (object.key.1, self.known.table_name(&before.object), self.differences(object));
             let (treatment, has_rows) = (self.treatment(object), table.partition_by.is_none());
-            let is_loading = self.loading.contains(&id);
+            let (is_loading, may_empty) =
+                (self.loading.contains(&id), treatment == Treatment::Make && !entry.keeps_history());
             let reshaped = found.added || found.dropped || found.reshaped;
             if has_rows && self.has_unlogged_rows(&before.object, object, &found) {
                 if treatment == Treatment::Ignore && !is_loading {
@@ -110,26 +111,18 @@ impl Planner<'_> {
                     continue;
                 }
                 let is_allowed = is_loading && entry.replace || self.terms.occasion.consent() == Consent::Forced;
-                let keeps_rows = table.table.binding.as_ref().is_some_and(|binding| !binding.rule.passes(Op::Delete));
-                let keeper = if keeps_rows { "deletes = false" } else { "ddl = \"keep\"" };
-                if (keeps_rows && !self.terms.occasion.brings(id)
-                    || before.holds_more && self.rule(object) == Ddl::Keep)
-                    && !is_allowed
-                {
-                    return Err(Fault::blocked(
-                        format!(
-                            "{name} must be loaded again, which would lose the rows or columns that {keeper} has kept"
-                        ),
-                        format!("Save what you need, and run `millrace load` with --table {}.", name.shell_word()),
-                    ));
+                let keeper = table.table.rule().and_then(Rule::keeper).filter(|_| !self.terms.occasion.brings(id));
+                let is_kept = before.holds_more && self.rule(object) == Ddl::Keep && !entry.keeps_history();
+                if let Some(keeper) = keeper.or(is_kept.then_some("ddl = \"keep\"")).filter(|_| !is_allowed) {
+                    return Err(would_lose_rows(&name, keeper));
                 }
                 self.known.edit(object.key, |record| record.holds_more = false);
                 self.altered.replace.push(id);
                 self.note_loading(id);
-                emptied.extend((treatment == Treatment::Make).then_some(name));
+                emptied.extend(may_empty.then_some(name));
             } else if is_loading && (reshaped || name != table.table.target()) {
                 self.altered.restart.push(id);
-                emptied.extend((has_rows && reshaped && entry.replace && treatment == Treatment::Make).then_some(name));
+                emptied.extend((has_rows && reshaped && entry.replace && may_empty).then_some(name));
             }
         }
         Ok(emptied)

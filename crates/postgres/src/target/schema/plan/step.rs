@@ -1,6 +1,7 @@
 //! What a plan is made of.
 
 use millrace_model::schema::Key;
+pub use millrace_schedule::Treatment;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Statement {
@@ -27,17 +28,6 @@ impl Statement {
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
     }
-}
-
-/// What becomes of a change to one object.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Treatment {
-    Make,
-    /// It stops the stream, unless the destination has it already.
-    Stop,
-    /// It is recorded as made.
-    Assume,
-    Ignore,
 }
 
 /// The statements for one object.

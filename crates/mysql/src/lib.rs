@@ -1,0 +1,201 @@
+//! MySQL and MariaDB as destinations. Values travel as constants, many rows and many statements to a round trip.
+
+mod catalog;
+mod dialect;
+mod types;
+
+use std::{str::FromStr, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, future::BoxFuture};
+use millrace_model::{Fault, Result, Secrets, Url};
+use millrace_tabular::{Cell, Column, DbError, Dialect, Driver, Problem, Rows, Sql, Table};
+use sqlx::{
+    AssertSqlSafe, ConnectOptions, MySqlConnection, Row,
+    mysql::{MySqlConnectOptions, MySqlDatabaseError, MySqlRow},
+};
+
+use dialect::MySql;
+
+const FORM: &str = "Write it as mysql://USER:PASSWORD@HOST:PORT/DATABASE.";
+const PARAMETERS: [&str; 5] = ["ssl-mode", "ssl-ca", "ssl-cert", "ssl-key", "socket"];
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Several statements go in one packet up to this size.
+const PACKET_BYTES: usize = 512 << 10;
+
+/// Strict, so that what slips past Millrace's own checks fails too. Triggers can tell its writes by `@millrace`.
+const SESSION: &str = "
+    SET NAMES utf8mb4;
+    SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION', time_zone = '+00:00', autocommit = 1,
+        foreign_key_checks = 0, unique_checks = 1, sql_safe_updates = 0, sql_auto_is_null = 0, completion_type = 0,
+        sql_select_limit = 18446744073709551615, wait_timeout = 31536000, net_write_timeout = 3600, lock_wait_timeout = 60, @millrace = 1;
+    SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
+
+struct Connection {
+    connection: MySqlConnection,
+    options: MySqlConnectOptions,
+    dialect: Arc<MySql>,
+}
+
+fn classify(error: sqlx::Error) -> DbError {
+    let Some(error) = error.as_database_error().and_then(|error| error.try_downcast_ref::<MySqlDatabaseError>()) else {
+        let is_lasting = matches!(error, sqlx::Error::Tls(_) | sqlx::Error::Configuration(_));
+        return DbError::new(if is_lasting { Problem::Other } else { Problem::Passing }, error);
+    };
+    let problem = match error.number() {
+        1062 | 1586 => Problem::Duplicate,
+        1044 | 1045 | 1095 | 1142 | 1143 | 1227 | 1370 | 1698 => Problem::Privilege,
+        // Full disks and tables, shortages, shutdowns, lost connections, locks, interruptions, and a server that only reads.
+        1020
+        | 1021
+        | 1037..=1041
+        | 1047
+        | 1053
+        | 1114
+        | 1152
+        | 1158..=1161
+        | 1180
+        | 1203
+        | 1205
+        | 1206
+        | 1213
+        | 1226
+        | 1290
+        | 1317
+        | 1412
+        | 1613
+        | 1614
+        | 1792
+        | 1836
+        | 1927
+        | 1969
+        | 3024
+        | 4031 => Problem::Passing,
+        _ => Problem::Other,
+    };
+    DbError::new(problem, error.message())
+}
+
+pub async fn connect(url: &Url, secrets: &dyn Secrets) -> Result<Box<dyn Driver>> {
+    let text = url.resolve(secrets)?;
+    let malformed = |why: &str| Fault::setup(format!("the URL {url} {why}"), FORM);
+    // The driver would pass over a mistyped one, and with it a demand for TLS.
+    let keys =
+        text.split_once('?').into_iter().flat_map(|(_, query)| query.split('&')).map(|pair| pair.split('=').next());
+    if keys.flatten().any(|key| !PARAMETERS.contains(&key)) {
+        return Err(malformed(&format!("has a parameter other than {}", PARAMETERS.join(", "))));
+    }
+    let options = MySqlConnectOptions::from_str(&text).map_err(|_| malformed("cannot be read"))?;
+    options.get_database().ok_or_else(|| malformed("names no database"))?;
+    // Its log would show users' values.
+    Connection::open(options.disable_statement_logging()).await
+}
+
+fn cells(row: MySqlRow) -> Result<Vec<Cell<'static>>, sqlx::Error> {
+    let cell =
+        |at| Ok(row.try_get_unchecked::<Option<Vec<u8>>, _>(at)?.map_or(Cell::Null, |bytes| Cell::Bytes(bytes.into())));
+    (0..row.len()).map(cell).collect()
+}
+
+impl Connection {
+    async fn open(options: MySqlConnectOptions) -> Result<Box<dyn Driver>> {
+        let doing = format!("connect to {}:{}", options.get_host(), options.get_port());
+        let opening = async {
+            let late =
+                |_| DbError::new(Problem::Passing, format!("no answer within {} seconds", CONNECT_TIMEOUT.as_secs()));
+            let connection =
+                tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await.map_err(late)?.map_err(classify)?;
+            let mut own = Self { connection, options: options.clone(), dialect: Arc::new(MySql::new(true, 0, false)) };
+            own.reset().await?;
+            let found = own
+                .texts("SELECT @@version LIKE '%MariaDB%', @@max_allowed_packet, @@lower_case_table_names")
+                .await?
+                .concat();
+            own.dialect =
+                Arc::new(MySql::new(found[0] == "1", found[1].parse().unwrap_or(usize::MAX), found[2] != "0"));
+            if found[0] == "1" {
+                own.send("SET max_statement_time = 0".into()).await?;
+            }
+            Ok(Box::new(own) as Box<dyn Driver>)
+        };
+        opening.await.map_err(|error: DbError| match error.problem {
+            Problem::Passing => error.fault(&doing),
+            _ => Fault {
+                remedy: "Check the URL's user, password, database and TLS settings.".into(),
+                ..error.fault(&doing)
+            },
+        })
+    }
+
+    async fn send(&mut self, statements: String) -> Result<u64, DbError> {
+        let sent = sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.connection).await;
+        sent.map(|done| done.rows_affected()).map_err(classify)
+    }
+
+    /// The rows of several statements. Null is empty.
+    async fn texts(&mut self, queries: &str) -> Result<Vec<Vec<String>>, DbError> {
+        self.rows(queries.into()).map_ok(|row| row.iter().map(Cell::show).collect()).try_collect().await
+    }
+}
+
+#[async_trait]
+impl Driver for Connection {
+    fn dialect(&self) -> Arc<dyn Dialect> {
+        self.dialect.clone()
+    }
+
+    fn connect_again(&self) -> BoxFuture<'static, Result<Box<dyn Driver>>> {
+        Box::pin(Self::open(self.options.clone()))
+    }
+
+    async fn execute(&mut self, statements: Vec<Sql>) -> Result<u64, DbError> {
+        let (mut found, mut packet) = (0, String::new());
+        for Sql { text, .. } in statements {
+            if !packet.is_empty() && packet.len() + text.len() > PACKET_BYTES {
+                found += self.send(std::mem::take(&mut packet)).await?;
+            }
+            packet = if packet.is_empty() { text } else { packet + ";" + &text };
+        }
+        Ok(found + if packet.is_empty() { 0 } else { self.send(packet).await? })
+    }
+
+    fn rows(&mut self, query: Sql) -> Rows<'_> {
+        let rows = sqlx::raw_sql(AssertSqlSafe(query.text)).fetch(&mut self.connection);
+        rows.map(|row| row.and_then(cells).map_err(classify)).boxed()
+    }
+
+    async fn describe(&mut self, table: &str) -> Result<Option<Table>, DbError> {
+        self.describe_table(table).await
+    }
+
+    async fn version(&mut self, table: &str) -> Result<String, DbError> {
+        self.table_version(table).await
+    }
+
+    async fn parameters(&mut self, procedure: &str) -> Result<Option<Vec<Column>>, DbError> {
+        self.describe_procedure(procedure).await
+    }
+
+    async fn lock(&mut self, name: &str, evict: bool) -> Result<(), DbError> {
+        let name = self.dialect.text(name);
+        let holder =
+            self.texts(&format!("SELECT nullif(IS_USED_LOCK({name}), CONNECTION_ID())")).await?.concat().concat();
+        if let Some(id) = holder.parse::<u64>().ok().filter(|_| evict) {
+            // It may have gone by itself. If it cannot be ended, the wait below says so.
+            let _ = self.send(format!("KILL {id}")).await;
+        }
+        match &*self.texts(&format!("SELECT GET_LOCK({name}, 30)")).await?.concat().concat() {
+            "1" => Ok(()),
+            _ => Err(DbError::new(Problem::Passing, format!("the session {holder} still holds the lock {name}"))),
+        }
+    }
+
+    async fn unlock(&mut self, name: &str) -> Result<(), DbError> {
+        self.send(format!("DO RELEASE_LOCK({})", self.dialect.text(name))).await.map(drop)
+    }
+
+    async fn reset(&mut self) -> Result<(), DbError> {
+        let database = self.dialect.quote(self.options.get_database().unwrap_or_default());
+        self.send(format!("{SESSION}; USE {database}")).await.map(drop)
+    }
+}

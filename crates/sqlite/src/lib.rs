@@ -1,0 +1,139 @@
+//! SQLite as a destination. Values are bound, since its reading of a number's text is not always exact.
+
+mod catalog;
+mod dialect;
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, future::BoxFuture};
+use millrace_model::{Fault, Result};
+use millrace_tabular::{Cell, DbError, Dialect, Driver, Problem, Rows, Sql, Table};
+use sqlx::{
+    AssertSqlSafe, ConnectOptions, Row, SqliteConnection, TypeInfo, ValueRef,
+    query::Query,
+    sqlite::{SqliteArguments, SqliteConnectOptions, SqliteJournalMode, SqliteRow, SqliteSynchronous},
+};
+
+use dialect::Sqlite;
+
+/// How long it waits for another writer.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Connection {
+    connection: SqliteConnection,
+    options: SqliteConnectOptions,
+}
+
+fn classify(error: sqlx::Error) -> DbError {
+    const DUPLICATES: [i32; 3] = [1555, 2067, 2579];
+    let Some((code, message)) =
+        error.as_database_error().and_then(|own| Some((own.code()?.parse::<i32>().ok()?, own.message())))
+    else {
+        return DbError::new(Problem::Passing, error);
+    };
+    let problem = match code & 0xff {
+        _ if DUPLICATES.contains(&code) => Problem::Duplicate,
+        // Locks, memory, interruptions, the disk's errors and a full disk.
+        5..=7 | 9 | 10 | 13 | 15 => Problem::Passing,
+        3 | 8 | 14 => Problem::Privilege,
+        _ => Problem::Other,
+    };
+    DbError::new(problem, message)
+}
+
+/// Creates the file if need be. In WAL mode, readers see whole transactions and hold no writer up.
+pub async fn open(path: &Path) -> Result<Box<dyn Driver>> {
+    path.parent().map(std::fs::create_dir_all).transpose().map_err(|error| {
+        Fault::setup(
+            format!("could not create the folder of {}: {error}", path.display()),
+            "Name another with --files-dir.",
+        )
+    })?;
+    let options =
+        SqliteConnectOptions::new().filename(path).create_if_missing(true).busy_timeout(PATIENCE).foreign_keys(false);
+    let options =
+        options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full).statement_cache_capacity(32);
+    // Its log would show users' values.
+    Connection::open(
+        options.pragma("cache_size", "-8000").pragma("journal_size_limit", "67108864").disable_statement_logging(),
+    )
+    .await
+}
+
+fn bound(Sql { text, values }: Sql) -> Query<'static, sqlx::Sqlite, SqliteArguments> {
+    // A statement that comes again has its values apart.
+    let query = sqlx::query(AssertSqlSafe(text)).persistent(!values.is_empty());
+    values.into_iter().fold(query, |query, value| match value {
+        Cell::Null => query.bind(None::<i64>),
+        Cell::Int(number) => query.bind(number),
+        Cell::Float(number) => query.bind(number),
+        Cell::Decimal(digits) => query.bind(digits),
+        Cell::Text(text) => query.bind(text.into_owned()),
+        Cell::Bytes(bytes) => query.bind(bytes.into_owned()),
+    })
+}
+
+fn cells(row: SqliteRow) -> Result<Vec<Cell<'static>>, sqlx::Error> {
+    let cell = |at| {
+        let value = row.try_get_raw(at)?;
+        Ok(match value.type_info().name() {
+            _ if value.is_null() => Cell::Null,
+            "INTEGER" => Cell::Int(row.try_get_unchecked(at)?),
+            "REAL" => Cell::Float(row.try_get_unchecked(at)?),
+            "BLOB" => Cell::Bytes(row.try_get_unchecked::<Vec<u8>, _>(at)?.into()),
+            _ => Cell::Text(String::from_utf8_lossy(row.try_get_unchecked(at)?).into_owned().into()),
+        })
+    };
+    (0..row.len()).map(cell).collect()
+}
+
+impl Connection {
+    async fn open(options: SqliteConnectOptions) -> Result<Box<dyn Driver>> {
+        let connection = options.connect().await.map_err(classify).map_err(|error| {
+            let fault = error.fault(&format!("open {}", options.get_filename().display()));
+            let remedy =
+                "Let Millrace write to that file and its folder, or move a file that is no SQLite database away.";
+            if fault.is_passing() { fault } else { Fault { remedy: remedy.into(), ..fault } }
+        })?;
+        Ok(Box::new(Self { connection, options }))
+    }
+
+    /// Null is empty.
+    async fn texts(&mut self, query: &str, values: &[&str]) -> Result<Vec<Vec<String>>, DbError> {
+        let query =
+            Sql { text: query.into(), values: values.iter().map(|text| Cell::text(text).into_owned()).collect() };
+        self.rows(query).map_ok(|row| row.iter().map(Cell::show).collect()).try_collect().await
+    }
+}
+
+#[async_trait]
+impl Driver for Connection {
+    fn dialect(&self) -> Arc<dyn Dialect> {
+        Arc::new(Sqlite)
+    }
+
+    fn connect_again(&self) -> BoxFuture<'static, Result<Box<dyn Driver>>> {
+        Box::pin(Self::open(self.options.clone()))
+    }
+
+    async fn execute(&mut self, statements: Vec<Sql>) -> Result<u64, DbError> {
+        let mut found = 0;
+        for statement in statements {
+            found += bound(statement).execute(&mut self.connection).await.map_err(classify)?.rows_affected();
+        }
+        Ok(found)
+    }
+
+    fn rows(&mut self, query: Sql) -> Rows<'_> {
+        bound(query).fetch(&mut self.connection).map(|row| row.and_then(cells).map_err(classify)).boxed()
+    }
+
+    async fn describe(&mut self, table: &str) -> Result<Option<Table>, DbError> {
+        self.describe_table(table).await
+    }
+
+    async fn version(&mut self, _: &str) -> Result<String, DbError> {
+        Ok(self.texts("PRAGMA schema_version", &[]).await?.concat().concat())
+    }
+}

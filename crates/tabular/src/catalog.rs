@@ -1,0 +1,60 @@
+//! What a destination's table looks like.
+
+use millrace_model::TableName;
+
+use crate::Holds;
+
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    pub name: String,
+    pub columns: Vec<Column>,
+    /// The primary key first.
+    pub indexes: Vec<Index>,
+    pub triggered: bool,
+    /// One of its own foreign keys may change its rows, ahead of the source's change.
+    pub cascaded: bool,
+    /// Why it cannot take part in a transaction.
+    pub flaw: Option<String>,
+    /// Where a table is altered by making it anew: the statements that made it and its indexes and triggers.
+    pub definitions: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Column {
+    pub name: String,
+    /// Its type, with its collation.
+    pub declared: String,
+    pub holds: Holds,
+    pub not_null: bool,
+    /// What it gets without a value, in SQL.
+    pub default: Option<String>,
+    pub generated: bool,
+    /// Its collation takes some different texts for equal.
+    pub folds: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Index {
+    pub name: String,
+    pub primary: bool,
+    pub unique: bool,
+    /// Empty unless it is of whole columns and all rows.
+    pub columns: Vec<String>,
+}
+
+impl Table {
+    /// These databases take no notice of the case of a column's name.
+    pub fn column(&self, name: &str) -> Option<&Column> {
+        let is_like = |column: &&Column| column.name.to_lowercase() == name.to_lowercase();
+        self.columns.iter().find(|column| column.name == name).or_else(|| self.columns.iter().find(is_like))
+    }
+
+    pub fn key(&self) -> &[String] {
+        self.indexes.iter().find(|index| index.primary).map_or(&[], |index| &index.columns)
+    }
+}
+
+/// They have no schemas: `public.orders` is `orders`, and `sales.orders` is `sales_orders`.
+pub fn flat_name(TableName { schema, name }: &TableName) -> String {
+    if schema == "public" { name.clone() } else { format!("{schema}_{name}") }
+}

@@ -1,0 +1,210 @@
+//! The edits for one table's columns, key and indexes. No I/O.
+
+use millrace_model::schema::number_for;
+
+use super::{
+    edit::{Declared, Edit, Wanted},
+    form::{ColumnForm, Form},
+};
+use crate::{Dialect, Source};
+
+/// How one table is to be treated.
+pub struct Terms<'a> {
+    pub dialect: &'a dyn Dialect,
+    /// Nothing is dropped.
+    pub keeps: bool,
+    /// Other sources fill it too, and may not have made this change.
+    pub is_shared: bool,
+    pub is_loading: bool,
+}
+
+/// With a number that keeps it apart from others, in at most 64 characters.
+pub fn numbered_name(name: &str, word: &str, number: u32) -> String {
+    format!("{name:.44}_{word}{number}")
+}
+
+/// Each of the columns that are sent.
+pub fn declare(dialect: &dyn Dialect, form: &Form) -> Vec<(i32, Declared)> {
+    let is_key = |column: &ColumnForm| form.key_columns().contains(&column.number);
+    let wanted: Vec<_> =
+        form.sent().map(|column| Wanted { base: column.base.clone(), is_key: is_key(column) }).collect();
+    let declared = |(column, kind): (&ColumnForm, String)| {
+        let not_null = (column.not_null || is_key(column)) && dialect.declares_not_null(is_key(column));
+        (column.number, Declared { name: column.name.clone(), kind: Some(kind), not_null })
+    };
+    form.sent().zip(dialect.types(&wanted)).map(declared).collect()
+}
+
+pub fn key_names(form: &Form) -> Vec<String> {
+    form.key_columns().iter().filter_map(|number| Some(form.numbered(*number)?.name.clone())).collect()
+}
+
+fn is_retyped(before: &ColumnForm, after: &ColumnForm) -> bool {
+    before.base != after.base
+}
+
+/// How a table's columns differ from those on record.
+#[derive(Default)]
+pub struct Differences {
+    pub added: bool,
+    pub added_with_value: bool,
+    pub dropped: bool,
+    pub renamed: bool,
+    pub altered: bool,
+    /// Rows of the old form may not fit the new.
+    pub reshaped: bool,
+    /// The destination lacks values that the source's rows have, or has them in another form.
+    pub lacks_values: bool,
+}
+
+pub fn differences(before: &Form, after: &Form) -> Differences {
+    let mut found = Differences::default();
+    for now in &after.columns {
+        match before.numbered(now.number) {
+            None => {
+                found.added |= now.is_sent();
+                found.added_with_value |= now.is_sent() && now.fill.is_some();
+            }
+            Some(was) if !now.is_sent() => found.dropped |= was.is_sent(),
+            Some(was) => {
+                found.renamed |= was.name != now.name;
+                found.altered |= was.version != now.version;
+                found.reshaped |= is_retyped(was, now) || was.not_null != now.not_null;
+                found.lacks_values |=
+                    !was.is_sent() || was.at.is_none() || Source::of(&was.base) != Source::of(&now.base);
+            }
+        }
+    }
+    found.reshaped |= found.added || found.dropped || found.renamed || before.key_columns() != after.key_columns();
+    found
+}
+
+impl Terms<'_> {
+    /// Gives a new form's parts their names, as if it had been made.
+    pub fn name_parts(&self, form: &mut Form) {
+        form.columns.retain(|column| !column.is_kept || self.keeps && column.at.is_some());
+        for column in form.columns.iter_mut().filter(|column| column.is_sent()) {
+            column.at = Some(column.name.clone());
+        }
+        let earlier = form.clone();
+        for index in &mut form.indexes {
+            // Names of indexes may have to be unique in the database, and sources that share a table share them.
+            let own = match self.is_shared {
+                true => format!(
+                    "{} {:?}",
+                    earlier.at,
+                    index.columns.iter().map(|at| earlier.numbered(*at).map(|own| &own.name)).collect::<Vec<_>>()
+                ),
+                false => format!("{} {} {:?} {}", earlier.table.id, index.key, index.columns, index.unique),
+            };
+            index.at.get_or_insert_with(|| {
+                numbered_name(if self.is_shared { &earlier.at } else { &index.name }, "", number_for(&own))
+            });
+        }
+    }
+
+    fn drop_columns(&self, before: &Form, after: &mut Form) -> Vec<Edit> {
+        let mut edits = Vec::new();
+        for was in
+            before.sent().filter(|was| after.numbered(was.number).is_some_and(|now| !now.is_sent())).collect::<Vec<_>>()
+        {
+            let Some(name) = was.at.clone() else { continue };
+            after.holds_more |= self.keeps;
+            edits.push(match self.keeps {
+                true => Edit::Reshape { columns: vec![Declared { name, kind: None, not_null: false }], key: None },
+                false => Edit::DropColumn { name },
+            });
+        }
+        edits
+    }
+
+    fn rename_columns(&self, after: &mut Form) -> Vec<Edit> {
+        let (mut edits, wanted): (_, Vec<String>) =
+            (Vec::new(), after.sent().map(|own| own.name.to_lowercase()).collect());
+        let mut rename = |column: &mut ColumnForm, to: String| {
+            if let Some(from) = column.at.replace(to.clone()).filter(|from| *from != to) {
+                edits.push(Edit::RenameColumn { number: column.number, from, to });
+            }
+        };
+        for column in after.columns.iter_mut().filter(|column| column.is_sent() || self.keeps) {
+            let Some(at) = column.at.clone() else { continue };
+            if wanted.contains(&at.to_lowercase()) && !(column.is_sent() && at == column.name) {
+                rename(column, numbered_name(&at, "kept_", column.number as u32));
+            }
+        }
+        for column in after.columns.iter_mut().filter(|column| column.is_sent() && column.at.is_some()) {
+            rename(column, column.name.clone());
+        }
+        edits
+    }
+
+    /// From one form to the other, which gets its names on the way.
+    pub fn edits(&self, before: &Form, after: &mut Form) -> Vec<Edit> {
+        let (declared, key) = (declare(self.dialect, after), key_names(after));
+        let is_rekeyed = before.key_columns() != after.key_columns();
+        let needs_type = |number: i32| {
+            let is_key = [before, &*after].map(|form| form.key_columns().contains(&number));
+            let retyped =
+                before.numbered(number).zip(after.numbered(number)).is_some_and(|(was, now)| is_retyped(was, now));
+            !self.is_shared && (retyped || is_rekeyed && is_key.contains(&true))
+        };
+        let retyped: Vec<i32> =
+            declared.iter().map(|(number, _)| *number).filter(|number| needs_type(*number)).collect();
+        let is_rebuilt = |columns: &[i32]| columns.iter().any(|number| retyped.contains(number));
+
+        let mut edits = Vec::new();
+        for index in before.indexes.iter().filter(|_| !self.is_shared) {
+            let stays = after.indexes.iter().any(|own| own.at == index.at) || self.keeps && !index.unique;
+            edits.extend(
+                index.at.clone().filter(|_| !stays || is_rebuilt(&index.columns)).map(|name| Edit::DropIndex { name }),
+            );
+        }
+        let loses_column =
+            before.key_columns().iter().any(|number| after.numbered(*number).is_none_or(|now| !now.is_sent()));
+        edits.extend(
+            (loses_column && !self.is_shared).then(|| Edit::Reshape { columns: Vec::new(), key: Some(Vec::new()) }),
+        );
+        edits.extend(self.drop_columns(before, after));
+        let mut copies = Vec::new();
+        if self.is_shared {
+            for column in after.columns.iter_mut().filter(|column| column.is_sent()) {
+                let from = column.at.take_if(|at| *at != column.name);
+                copies.extend(from.map(|from| Edit::CopyColumn { from, to: column.name.clone() }));
+            }
+        } else {
+            edits.extend(self.rename_columns(after));
+        }
+
+        let mut reshaped = Vec::new();
+        for (number, column) in declared {
+            let now = after.numbered(number).expect("it has been declared");
+            if now.at.is_none() {
+                let fill = now.fill.clone().filter(|_| !self.is_shared).map(|text| (Source::of(&now.base), text));
+                // Without a value for the rows that are there, it must take nulls until they have gone.
+                let added = Declared { not_null: column.not_null && fill.is_some(), ..column.clone() };
+                edits.push(Edit::AddColumn { column: added, fill });
+            }
+            let was_not_null = before.numbered(number).filter(|was| was.at.is_some()).map(|was| was.not_null);
+            if retyped.contains(&number) || was_not_null.map_or(column.not_null, |was| was != now.not_null) {
+                let not_null = column.not_null && (key.contains(&column.name) || !(after.holds_more || self.is_shared));
+                reshaped.push(Declared { kind: column.kind.filter(|_| retyped.contains(&number)), not_null, ..column });
+            }
+        }
+        edits.extend(copies);
+        let key = Some(key).filter(|key| is_rekeyed && !(self.is_shared && key.is_empty()));
+        edits.extend((key.is_some() || !reshaped.is_empty()).then_some(Edit::Reshape { columns: reshaped, key }));
+
+        // Those of a table that was taken as it was stay without a name.
+        let was_there = |key| before.indexes.iter().any(|own| own.key == key && own.at.is_none());
+        let is_due = |own: &&super::form::IndexForm| {
+            if own.at.is_some() { is_rebuilt(&own.columns) } else { !was_there(own.key) }
+        };
+        let due: Vec<_> = after.indexes.iter().filter(is_due).map(|own| own.key).collect();
+        self.name_parts(after);
+        after.indexes.iter_mut().filter(|own| was_there(own.key)).for_each(|own| own.at = None);
+        after.lacks_indexes |= self.is_loading && !due.is_empty();
+        let due = after.indexes.iter().filter(|own| due.contains(&own.key) && !after.lacks_indexes);
+        edits.extend(due.filter_map(|index| Edit::create_index(after, index)));
+        edits
+    }
+}
