@@ -3,7 +3,7 @@
 use millrace_rig::Database;
 
 use crate::{
-    contenders::{Contender, Debezium, End, Millrace, Peer, Publishing},
+    contenders::{Contender, Debezium, End, IntoOther, Millrace, Peer, Publishing},
     median, quantile,
     stage::{Stage, setting},
     usage::{cpu_seconds, forget_peak, peak_megabytes},
@@ -68,6 +68,16 @@ pub fn publish(stage: &Stage) {
     }
 }
 
+pub fn other_databases(stage: &Stage) {
+    race_between(stage, &PGBENCH, |source| {
+        vec![
+            ("Millrace into PostgreSQL", Box::new(Millrace::enter(stage, source, None))),
+            ("Millrace into MariaDB", Box::new(IntoOther::mariadb(stage, source))),
+            ("Millrace into SQLite", Box::new(IntoOther::sqlite(stage, source))),
+        ]
+    });
+}
+
 /// The first entrant is the one that the others are compared with.
 fn race_between<'a>(stage: &Stage, workload: &Workload, enter: impl FnOnce(&Database) -> Vec<Entrant<'a>>) {
     let transactions = workload.scaled(setting("SIZE").unwrap_or(1.0));
@@ -85,6 +95,7 @@ fn race_between<'a>(stage: &Stage, workload: &Workload, enter: impl FnOnce(&Data
             let lap = lap(stage, &mut **contender, round);
             match contender.end() {
                 End::Target(target) => assert!(target.contents() == contents, "{name} differs from the source"),
+                End::Other(target) => target.assert_equals(&source),
                 End::Topics(topics) => {
                     assert_eq!(topics.records(), u64::from(round) * (changes + 1), "the records of {name}")
                 }

@@ -18,12 +18,13 @@ use workload::{INSERTS, LARGE, PGBENCH, SYSBENCH, WIDE};
 
 type Benchmark = fn(&Stage);
 
-const BENCHMARKS: [(&str, Benchmark); 14] = [
+const BENCHMARKS: [(&str, Benchmark); 15] = [
     ("pgbench", |stage| backlog::race(stage, &PGBENCH, &Peer::ALL)),
     ("inserts", |stage| backlog::race(stage, &INSERTS, &Peer::ALL)),
     ("sysbench", |stage| backlog::race(stage, &SYSBENCH, &Peer::ALL)),
     ("wide", |stage| backlog::race(stage, &WIDE, &Peer::ALL)),
     ("rules", rules::run),
+    ("others", backlog::other_databases),
     ("publish", backlog::publish),
     ("load", load::run),
     ("latency", latency::run),

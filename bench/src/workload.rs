@@ -43,7 +43,7 @@ impl Workload {
 
 /// The query that tells whether a target has all of this round.
 pub fn arrived(round: u32) -> String {
-    format!("SELECT EXISTS (SELECT FROM last_write WHERE round = {round})")
+    format!("SELECT EXISTS (SELECT 1 FROM last_write WHERE round = {round})")
 }
 
 /// Starts pgbench with its own script, or with the one given.

@@ -47,7 +47,13 @@ fn run(path: &Path) {
     let pair = Pair::live(section(&case, "setup"));
     let urls = exact.each_ref().map(|target| target.url());
     let others = pair.others();
-    pair.add_destinations(&[("stop", &urls[0], "stop"), ("force", &urls[1], "force"), ("ignore", &urls[2], "ignore"), ("mariadb", &others[0].url(), "stop"), ("sqlite", &others[1].url(), "stop")]);
+    pair.add_destinations(&[
+        ("stop", &urls[0], "stop"),
+        ("force", &urls[1], "force"),
+        ("ignore", &urls[2], "ignore"),
+        ("mariadb", &others[0].url(), "stop"),
+        ("sqlite", &others[1].url(), "stop"),
+    ]);
     settle(&pair);
     exact.iter().for_each(force_exact_path);
 

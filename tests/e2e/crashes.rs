@@ -6,9 +6,9 @@ use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
-use millrace_rig::{Database, Deployment, Process, SERVICES, until};
+use millrace_rig::{Database, Deployment, Other, Process, SERVICES, Session, until};
 
-use crate::{KAFKA, Pair, private_server};
+use crate::{KAFKA, MARIADB, Pair, private_server};
 
 const STREAM: &str = "mirror/target";
 
@@ -33,7 +33,7 @@ COMMIT;
 ";
 
 /// Money is neither made nor lost, and the history accounts for every balance.
-const BOOKS: &str = "SELECT sum(balance), sum(balance) FILTER (WHERE id <= 250) + (SELECT coalesce(sum(amount), 0) FROM history) FROM account";
+const BOOKS: &str = "SELECT sum(balance), sum(CASE WHEN id <= 250 THEN balance END) + (SELECT coalesce(sum(amount), 0) FROM history) FROM account";
 
 /// Large enough to travel in several parts, and wrong wherever it is cut.
 const LARGE_TRANSFER: &str = "
@@ -49,7 +49,7 @@ fn start_transfers(pair: &Pair) -> Process {
 }
 
 /// Audits the target all the while that `faults` runs.
-fn audited(target: &Database, faults: impl FnOnce()) {
+fn audited(mut reader: Session, faults: impl FnOnce()) {
     struct Finish<'a>(&'a AtomicBool);
     impl Drop for Finish<'_> {
         fn drop(&mut self) {
@@ -59,7 +59,6 @@ fn audited(target: &Database, faults: impl FnOnce()) {
     let (over, audits) = (AtomicBool::new(false), AtomicU64::new(0));
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            let mut reader = target.session();
             while !over.load(Relaxed) {
                 assert_eq!(reader.sql(BOOKS), "500000|250000");
                 audits.fetch_add(1, Relaxed);
@@ -71,15 +70,21 @@ fn audited(target: &Database, faults: impl FnOnce()) {
     assert!(audits.load(Relaxed) > 20);
 }
 
-fn until_delivering(source: &Database, target: &Database) {
-    let committed = source.sql("SELECT count(*) + 1 FROM history");
-    target.until(&format!("SELECT count(*) >= {committed} FROM history"));
+fn until_delivering(source: &Database, mut target: Session) {
+    let committed: u64 = source.sql("SELECT count(*) FROM history").parse().unwrap();
+    until("a new transfer arrives", || target.sql("SELECT count(*) FROM history").parse::<u64>().unwrap() > committed);
 }
 
-fn assert_settled(pair: &Pair) {
+/// A reader of the destination: `other`, or else the pair's target.
+fn reader(target: &Database, other: Option<&Other>) -> Session {
+    other.map_or_else(|| target.session(), Other::session)
+}
+
+fn assert_settled(pair: &Pair, other: Option<&Other>) {
     pair.source.until("SELECT NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'pgbench')");
-    pair.converges();
-    assert_eq!(pair.target.sql("SELECT count(*) - count(DISTINCT token) FROM history"), "0");
+    pair.millrace.wait();
+    other.map_or_else(|| pair.target.assert_equals(&pair.source), |other| other.assert_equals(&pair.source));
+    assert_eq!(reader(&pair.target, other).sql("SELECT count(*) - count(DISTINCT token) FROM history"), "0");
     assert_eq!(pair.millrace.conflicts().len(), 0);
 }
 
@@ -99,38 +104,78 @@ fn kill_during_load(millrace: &mut Deployment, victims: &[&str], rounds: usize) 
     }
 }
 
-fn survive_kills(mut pair: Pair, victims: &[&str], rounds: usize) {
+fn survive_kills(mut pair: Pair, other: Option<&Other>, victims: &[&str], rounds: usize) {
     let transfers = start_transfers(&pair);
     kill_during_load(&mut pair.millrace, victims, rounds);
     pair.millrace.wait();
 
     let Pair { millrace, source, target } = &mut pair;
     let mut rng = fastrand::Rng::with_seed(7);
-    audited(target, || {
+    audited(reader(target, other), || {
         for victim in victims.iter().cycle().take(2 * rounds * victims.len()) {
             if rng.u8(..4) == 0 {
                 source.sql(LARGE_TRANSFER);
             } else {
-                until_delivering(source, target);
+                until_delivering(source, reader(target, other));
             }
             millrace.restart(victim);
         }
         millrace.wait();
     });
     drop(transfers);
-    assert_settled(&pair);
+    assert_settled(&pair, other);
 }
 
 #[test]
 fn four_processes_over_kafka_survive_kills() {
     let mut pair = Pair::on(&private_server(), BANK);
     pair.millrace.serve_apart(&pair.target, &pair.definitions(), &["--queue", &KAFKA.url()]);
-    survive_kills(pair, &SERVICES, 3);
+    survive_kills(pair, None, &SERVICES, 3);
 }
 
 #[test]
 fn one_process_on_the_embedded_queue_survives_kills() {
-    survive_kills(Pair::on(&private_server(), BANK).start(&[]), &["mirror"], 8);
+    survive_kills(Pair::on(&private_server(), BANK).start(&[]), None, &["mirror"], 8);
+}
+
+/// With a smaller archive, which is still loaded in many steps.
+fn other_survives_kills(other: impl FnOnce(&Pair) -> Other) {
+    let mut pair = Pair::on(&private_server(), &BANK.replace("200000", "60000"));
+    let other = other(&pair);
+    let definitions = pair.definitions().replace(&pair.target.url(), &other.url());
+    pair.millrace.serve_apart(&pair.target, &definitions, &["--queue", &KAFKA.url()]);
+    survive_kills(pair, Some(&other), &["apply", "capture", "apply", "router", "apply", "control"], 1);
+}
+
+#[test]
+fn mariadb_survives_kills() {
+    other_survives_kills(|_| MARIADB.database());
+}
+
+#[test]
+fn sqlite_survives_kills() {
+    other_survives_kills(|pair| Other::sqlite(pair.millrace.folder(), "bank.db"));
+}
+
+#[test]
+fn a_frozen_apply_loses_its_locks_in_mariadb() {
+    let (mut pair, other) = (Pair::on(&private_server(), &BANK.replace("200000", "100")), MARIADB.database());
+    let (store, queue) = (pair.target.url(), KAFKA.url());
+    let definitions = pair.definitions().replace(&store, &other.url());
+    pair.millrace.serve_apart(&pair.target, &definitions, &["--queue", &queue]);
+    pair.millrace.wait();
+    // It is frozen inside a transaction, while it waits for this lock.
+    let mut holder = other.session();
+    holder.sql("BEGIN; SELECT id FROM account WHERE id = 500 FOR UPDATE");
+    pair.source.sql(&LARGE_TRANSFER.replace("25000", "10"));
+    other.until("SELECT count(*) > 0 FROM information_schema.processlist WHERE db = database() AND info LIKE 'INSERT INTO `account`%'");
+    pair.millrace.process("apply").signal("STOP");
+    drop(holder);
+    pair.millrace.start("standby", &["serve", "apply", "--store", &store, "--queue", &queue]);
+    pair.millrace.wait();
+    pair.millrace.process("apply").signal("CONT");
+    pair.source.sql(&LARGE_TRANSFER.replace("25000", "10"));
+    assert_settled(&pair, Some(&other));
 }
 
 #[test]
@@ -152,18 +197,18 @@ fn frozen_services_are_replaced_and_do_no_harm_when_they_wake() {
     pair.millrace.wait();
     let transfers = start_transfers(&pair);
     let Pair { millrace, source, target } = &mut pair;
-    audited(target, || {
-        until_delivering(source, target);
+    audited(target.session(), || {
+        until_delivering(source, target.session());
         SERVICES[..3].iter().for_each(|service| millrace.process(service).signal("STOP"));
         millrace.start("standby", &["serve", "capture", "router", "apply", "--store", &store, "--queue", &queue]);
-        until_delivering(source, target);
+        until_delivering(source, target.session());
         SERVICES[..3].iter().for_each(|service| millrace.process(service).signal("CONT"));
         millrace.wait();
         millrace.kill("standby");
-        until_delivering(source, target);
+        until_delivering(source, target.session());
     });
     drop(transfers);
-    assert_settled(&pair);
+    assert_settled(&pair, None);
 }
 
 #[test]
@@ -174,13 +219,13 @@ fn source_target_and_store_may_share_a_server_and_lose_their_connections() {
     pair.millrace.mirror(&pair.source.url(), &pair.target.url(), &["--store", &pair.source.url()]);
     let transfers = start_transfers(&pair);
     pair.millrace.wait();
-    audited(&pair.target, || {
+    audited(pair.target.session(), || {
         for _ in 0..5 {
             pair.source
                 .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name LIKE 'millrace%'");
-            until_delivering(&pair.source, &pair.target);
+            until_delivering(&pair.source, pair.target.session());
         }
     });
     drop(transfers);
-    assert_settled(&pair);
+    assert_settled(&pair, None);
 }

@@ -14,6 +14,7 @@ mod expressions;
 mod gaps;
 mod loads;
 mod messages;
+mod modes;
 mod others;
 mod packaging;
 mod privileges;
@@ -35,7 +36,8 @@ use millrace_rig::{Database, Deployment, Kafka, MariaDb, Other, Postgres};
 /// Creating a slot waits for every open transaction on its server, so a test that holds one starts its own.
 static SOURCES: LazyLock<Postgres> = LazyLock::new(private_server);
 static TARGETS: LazyLock<Postgres> = LazyLock::new(private_server);
-static MARIADB: LazyLock<MariaDb> = LazyLock::new(|| MariaDb::start(&["innodb_flush_log_at_trx_commit=0"]));
+static MARIADB: LazyLock<MariaDb> =
+    LazyLock::new(|| MariaDb::start(&["innodb_flush_log_at_trx_commit=0", "max_allowed_packet=64M"]));
 static KAFKA: LazyLock<Kafka> = LazyLock::new(|| Kafka::start(&[]));
 
 const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, label text);

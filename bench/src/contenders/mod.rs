@@ -4,14 +4,16 @@ mod builtin;
 mod debezium;
 mod limit;
 mod millrace;
+mod other;
 mod topics;
 
 use std::time::Duration;
 
-use millrace_rig::{Database, output};
+use millrace_rig::{Database, Other, output};
 
 pub use debezium::Debezium;
 pub use millrace::Millrace;
+pub use other::IntoOther;
 pub use topics::{Publishing, Topics};
 
 use crate::{stage::Stage, usage::Named};
@@ -21,6 +23,7 @@ const FAR: Duration = Duration::from_millis(20);
 /// Where a contender's changes end up.
 pub enum End<'a> {
     Target(&'a Database),
+    Other(&'a Other),
     Topics(&'a Topics<'a>),
 }
 

@@ -73,7 +73,8 @@ impl Other {
             Self::MariaDb(server, name) => {
                 command = Command::new(MARIADB.join("mariadb"));
                 command.args(["--no-defaults", "-h127.0.0.1", "-uroot", "-BNrn", "--default-character-set=utf8mb4"]);
-                command.args(["--max-allowed-packet=1G", "--init-command=SET sql_mode = 'ANSI_QUOTES,STRICT_ALL_TABLES'"]);
+                command
+                    .args(["--max-allowed-packet=1G", "--init-command=SET sql_mode = 'ANSI_QUOTES,STRICT_ALL_TABLES'"]);
                 command.arg(format!("-P{}", server.0.port)).arg(name);
             }
             Self::Sqlite(path) => {
@@ -120,16 +121,23 @@ impl Other {
         let value = |[name, ..]: &[String; 3]| match (self, quoted(name)) {
             (Self::MariaDb(..), name) => format!("hex(cast({name} AS binary))"),
             (Self::Sqlite(_), name) => {
-                format!("CASE typeof({name}) WHEN 'null' THEN NULL WHEN 'real' THEN hex(quote({name})) ELSE hex({name}) END")
+                format!(
+                    "CASE typeof({name}) WHEN 'null' THEN NULL WHEN 'real' THEN hex(quote({name})) ELSE hex({name}) END"
+                )
             }
         };
-        self.sql(&format!("SELECT 0, {}, 0 FROM {}", columns.iter().map(value).collect::<Vec<_>>().join(", "), quoted(table)))
+        self.sql(&format!(
+            "SELECT 0, {}, 0 FROM {}",
+            columns.iter().map(value).collect::<Vec<_>>().join(", "),
+            quoted(table)
+        ))
     }
 
     /// Its values, read back as the source's types, are the source's. Only a number's spelling may differ.
     #[track_caller]
     pub fn assert_equals(&self, source: &Database) {
-        let tables: Vec<(String, String, Vec<[String; 3]>)> = serde_json::from_str(&source.sql(&format!("{PINNED} {TABLES}"))).unwrap();
+        let tables: Vec<(String, String, Vec<[String; 3]>)> =
+            serde_json::from_str(&source.sql(&format!("{PINNED} {TABLES}"))).unwrap();
         let mut script = format!("{PINNED} SET lc_monetary = 'C'; CREATE TEMP TABLE dumped (line text);");
         for (table, name, columns) in tables {
             let plain = |value: String, kind: &str| match kind {
@@ -142,8 +150,12 @@ impl Other {
                 plain(if kind == "bytea" { bytes } else { format!("convert_from({bytes}, 'UTF8')::{kind}") }, kind)
             });
             let own = columns.iter().map(|[_, name, kind]| plain(name.clone(), kind));
-            let rows = |values: Vec<String>, from: &str| format!("SELECT ROW({})::text AS row FROM {from}", values.join(", "));
-            let theirs = rows(back.collect(), "(SELECT string_to_array(line, '|') FROM pg_temp.dumped OFFSET 0) AS split (line)");
+            let rows =
+                |values: Vec<String>, from: &str| format!("SELECT ROW({})::text AS row FROM {from}", values.join(", "));
+            let theirs = rows(
+                back.collect(),
+                "(SELECT string_to_array(line, '|') FROM pg_temp.dumped OFFSET 0) AS split (line)",
+            );
             let (ours, dump) = (rows(own.collect(), &format!("ONLY {table}")), self.dump(&name, &columns));
             script += &format!(
                 "TRUNCATE pg_temp.dumped; COPY pg_temp.dumped FROM STDIN;\n{dump}{}\\.\n
@@ -153,6 +165,10 @@ impl Other {
             );
         }
         let differences = source.sql(&script);
-        assert!(differences.is_empty(), "{} has these rows too often (1) or too seldom (-1):\n{differences}", self.url());
+        assert!(
+            differences.is_empty(),
+            "{} has these rows too often (1) or too seldom (-1):\n{differences}",
+            self.url()
+        );
     }
 }

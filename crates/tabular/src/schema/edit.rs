@@ -57,6 +57,11 @@ pub enum Edit {
         from: String,
         to: String,
     },
+    /// Likewise.
+    FillColumn {
+        name: String,
+        fill: (Source, String),
+    },
     Reshape {
         columns: Vec<Declared>,
         key: Option<Vec<String>>,

@@ -179,7 +179,10 @@ impl Terms<'_> {
         for (number, column) in declared {
             let now = after.numbered(number).expect("it has been declared");
             if now.at.is_none() {
-                let fill = now.fill.clone().filter(|_| !self.is_shared).map(|text| (Source::of(&now.base), text));
+                let fill = now.fill.clone().map(|text| (Source::of(&now.base), text));
+                let (fill, own_fill) = if self.is_shared { (None, fill) } else { (fill, None) };
+                let own_fill = own_fill.filter(|_| before.numbered(number).is_none());
+                copies.extend(own_fill.map(|fill| Edit::FillColumn { name: column.name.clone(), fill }));
                 // Without a value for the rows that are there, it must take nulls until they have gone.
                 let added = Declared { not_null: column.not_null && fill.is_some(), ..column.clone() };
                 edits.push(Edit::AddColumn { column: added, fill });

@@ -7,7 +7,7 @@ use super::{
     form::Form,
     parts::{declare, key_names},
 };
-use crate::{Dialect, Table};
+use crate::{Dialect, Source, Table};
 
 impl Declared {
     /// `kind` is its type if it has none of its own.
@@ -45,6 +45,22 @@ fn reshape(dialect: &dyn Dialect, table: &Table, columns: &[Declared], key: Opti
     })
 }
 
+/// What the rows that are older than a column have in it.
+fn constant(
+    dialect: &dyn Dialect,
+    (table, column): (&str, &str),
+    kind: &str,
+    (source, text): &(Source, String),
+) -> Result<String> {
+    let cell = dialect.holds(kind).fit(*source, text.as_bytes()).map_err(|why| {
+        let cause = format!("the new column {column} of {table} is {kind} at the destination, and cannot hold what its rows get: the value {why}");
+        Fault::blocked(cause, "Add it there by hand, with a type that holds that default.")
+    })?;
+    let mut out = String::new();
+    dialect.constant(&cell, &mut out);
+    Ok(out)
+}
+
 /// What the catalog says about an edit.
 pub struct Found<'a> {
     pub table: Option<&'a Table>,
@@ -73,20 +89,15 @@ pub fn statements(dialect: &dyn Dialect, name: &str, edit: &Edit, found: Found<'
         (Edit::Empty, _) => Some(format!("DELETE FROM {quoted} WHERE {}", found.own_rows)),
         (Edit::AddColumn { column, .. }, _) if has(&column.name) => None,
         (Edit::AddColumn { column, fill }, _) => {
-            let (mut sql, kind) = (
-                alter(format!("ADD COLUMN {}", column.definition(dialect, ""))),
-                column.kind.as_deref().unwrap_or_default(),
-            );
-            if let Some((source, text)) = fill {
-                let cell = dialect.holds(kind).fit(*source, text.as_bytes()).map_err(|why| {
-                    let cause = format!("the new column {} of {name} would be {kind}, and cannot hold what its rows get: the value {why}", column.name);
-                    Fault::blocked(cause, "Add it at the destination by hand, with a type that holds that default.")
-                })?;
-                sql.push_str(" DEFAULT (");
-                dialect.constant(&cell, &mut sql);
-                sql.push(')');
-            }
-            Some(sql)
+            let kind = column.kind.as_deref().unwrap_or_default();
+            let fill = fill.as_ref().map(|fill| constant(dialect, (name, &column.name), kind, fill)).transpose()?;
+            let default = fill.map(|value| format!(" DEFAULT ({value})")).unwrap_or_default();
+            Some(alter(format!("ADD COLUMN {}{default}", column.definition(dialect, ""))))
+        }
+        (Edit::FillColumn { name: column, fill }, Some(table)) => {
+            let value =
+                table.column(column).map(|own| constant(dialect, (name, column), &own.declared, fill)).transpose()?;
+            value.map(|value| format!("UPDATE {quoted} SET {} = {value} WHERE {}", quote(column), found.own_rows))
         }
         (Edit::DropColumn { name }, _) => has(name).then(|| alter(format!("DROP COLUMN {}", quote(name)))),
         (Edit::RenameColumn { from, to, .. }, _) => {

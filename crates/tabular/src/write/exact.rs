@@ -137,7 +137,9 @@ impl Tabular {
             Ok(0) => ConflictKind::RowMissing,
             Ok(_) => return Ok(None),
             // It may also be a trigger's, or that of an index on a part of a value.
-            Err(error) if error.problem == Problem::Duplicate && self.meets_row(plan, &row).await? => ConflictKind::RowExists,
+            Err(error) if error.problem == Problem::Duplicate && self.meets_row(plan, &row).await? => {
+                ConflictKind::RowExists
+            }
             Err(error) => return Err(error.into()),
         };
         let is_forced = how == OnConflict::Force && (kind == ConflictKind::RowExists || row.is_whole(plan));
@@ -146,7 +148,11 @@ impl Tabular {
         }
         if is_forced {
             let may_be_there = row.op == Op::Update || plan.finder == Finder::Unique;
-            let clearing = row.unique_keys(plan).into_iter().map(|key| row.in_the_way(plan, "DELETE", key, may_be_there)).collect();
+            let clearing = row
+                .unique_keys(plan)
+                .into_iter()
+                .map(|key| row.in_the_way(plan, "DELETE", key, may_be_there))
+                .collect();
             self.session.driver.execute(clearing).await?;
             if !(may_be_there && self.session.execute(plan.update(row.identity, row.new)).await? > 0) {
                 self.session.driver.execute(plan.inserts(std::slice::from_ref(row.new))).await?;
