@@ -188,6 +188,7 @@ pub enum Operate {
 #[derive(Args)]
 pub struct MirrorArgs {
     pub source_url: String,
+    /// postgres://, or with --store also mysql:// or sqlite:NAME.db
     pub target_url: String,
     /// Which tables, such as 'public.*'; every user table by default
     #[arg(long, value_name = "PATTERN")]
@@ -263,7 +264,7 @@ pub struct QueueArgs {
 
 #[derive(Args)]
 pub struct FilesArgs {
-    /// Holds the folders of file: destinations
+    /// Holds the folders of file: destinations, and the files of sqlite: destinations
     #[arg(long, value_name = "DIR", env = "MILLRACE_FILES_DIR", default_value = "millrace-files")]
     pub files_dir: PathBuf,
 }
