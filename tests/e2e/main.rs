@@ -36,8 +36,9 @@ use millrace_rig::{Database, Deployment, Kafka, MariaDb, Other, Postgres};
 /// Creating a slot waits for every open transaction on its server, so a test that holds one starts its own.
 static SOURCES: LazyLock<Postgres> = LazyLock::new(private_server);
 static TARGETS: LazyLock<Postgres> = LazyLock::new(private_server);
-static MARIADB: LazyLock<MariaDb> =
-    LazyLock::new(|| MariaDb::start(&["innodb_flush_log_at_trx_commit=0", "max_allowed_packet=64M"]));
+static MARIADB: LazyLock<MariaDb> = LazyLock::new(|| {
+    MariaDb::start(&["debug_no_sync", "innodb_flush_method=nosync", "innodb_doublewrite=0", "max_allowed_packet=24M"])
+});
 static KAFKA: LazyLock<Kafka> = LazyLock::new(|| Kafka::start(&[]));
 
 const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, label text);

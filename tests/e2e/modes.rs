@@ -159,6 +159,37 @@ fn a_history_has_before_values_and_the_order_of_a_transaction_across_tables() {
 }
 
 #[test]
+fn a_history_loses_nothing_to_a_rewrite_a_narrower_type_or_an_absence() {
+    let both = Both::new(
+        "CREATE TABLE price (id int PRIMARY KEY, net numeric(9,4)); INSERT INTO price VALUES (1, 1.2345); CREATE TABLE other (n int)",
+    );
+    let rule = "rules.price.mode = 'history'";
+    let all = All::start(both, 3, rule);
+    let Pair { millrace, source, .. } = &all.both.pair;
+    millrace.wait();
+    millrace.ok(&["pause", "s"]);
+    source.sql("ALTER TABLE price ALTER net TYPE numeric(9,1); INSERT INTO price VALUES (2, 2.5), (3, 3.5); DELETE FROM price WHERE id = 2");
+    millrace.ok(&["resume", "s"]);
+    millrace.wait();
+    let query = "SELECT millrace_op, id, net FROM price ORDER BY millrace_sequence, millrace_order";
+    let so_far = "load|1|\ninsert|2|2.5\ninsert|3|3.5\ndelete|2|2.5\ntruncate||\nload|1|1.2\nload|3|3.5";
+    all.expect(query, so_far);
+    let kept =
+        all.both.others[1].columns("price").split(',').find(|name| name.starts_with("net_kept")).unwrap().to_owned();
+    all.expect(&format!("SELECT max({kept}) FROM price"), "1.2345");
+
+    for tables in ["tables = ['other']", ""] {
+        millrace.define(&all.definitions(&format!("{tables}\n{rule}")), &[]).expect(0, &[]);
+        millrace.try_wait(&[]);
+    }
+    millrace.ok(&["load", "s", "--table", "price"]);
+    millrace.wait();
+    assert!(all.sql(query).iter().all(|rows| rows.starts_with(so_far)
+        && rows.ends_with("truncate||\nload|1|1.2\nload|3|3.5")
+        && rows != so_far));
+}
+
+#[test]
 fn a_procedure_is_called_for_each_change_inside_the_transaction() {
     let both = Both::new(&format!("{} CREATE TABLE plain (n int)", crate::ITEMS));
     let all = All::start(both, 2, "rules.item = { mode = 'procedure', procedure = 'took' }");
@@ -176,6 +207,8 @@ fn a_procedure_is_called_for_each_change_inside_the_transaction() {
         1,
         &["s/postgres: the procedure public.took takes id as date", "s/mariadb: the procedure took takes id as date"],
     );
+    target.sql("DROP PROCEDURE took; CREATE DOMAIN short AS varchar(3); CREATE PROCEDURE took(a text, b int, c short) LANGUAGE sql AS ''");
+    millrace.run(&["check"]).expect(1, &["takes label as public.short"]);
     create("a text, b bigint, c text");
     millrace.ok(&["resume", "s"]);
     millrace.wait();
@@ -190,6 +223,11 @@ fn a_procedure_is_called_for_each_change_inside_the_transaction() {
     let so_far = "update|1|one|0\ndelete|2|item 2|1\ninsert|7|item 2|1\ntruncate|||1";
     all.expect(calls, so_far);
     assert!(target.try_sql("TABLE item").is_err() && mariadb.try_sql("SELECT * FROM item").is_err());
+
+    source.sql("INSERT INTO item VALUES (1, 'a'); ALTER TABLE item ALTER label TYPE varchar(5) USING label || 'b'");
+    millrace.wait();
+    all.expect("SELECT op, label FROM calls WHERE n > 9 ORDER BY n", "insert|a\ntruncate|\nload|ab");
+    all.sql("DELETE FROM calls WHERE n > 9");
 
     source.sql("BEGIN; INSERT INTO plain VALUES (2); INSERT INTO item VALUES (12), (13); COMMIT");
     all.stop_with(&["refused to call", "took"]);
@@ -258,6 +296,9 @@ fn a_row_slipped_into_an_append_only_table_stops_the_stream() {
         }
     }
     all.expect("SELECT count(*), sum(size) FROM tape", "3|95");
+    source.sql("DROP TABLE loose");
+    millrace.wait();
+    all.expect("SELECT count(*) FROM loose", "3");
 
     millrace.run(&["check"]).expect(0, &[]);
     millrace
@@ -269,7 +310,7 @@ fn a_row_slipped_into_an_append_only_table_stops_the_stream() {
         ("rules.tape.block_size = 5", "only for mode = \"append\""),
         ("rules.tape = { mode = 'append', position_column = 'note' }", "note is no integer"),
         ("rules.tape.mode = 'procedure'", "sqlite has no procedures"),
-        ("rules.loose = { mode = 'history', condensed = true }", "name one as `key`"),
+        ("rules.tape = { mode = 'history', rename.note = 'millrace_op' }", "two columns"),
     ] {
         millrace.define(&all.definitions(rules), &[]).expect(2, &[said]);
     }

@@ -15,7 +15,7 @@ pub struct MySql {
 }
 
 impl MySql {
-    pub fn new(is_mariadb: bool, longest_packet: usize, folds_names: bool) -> Self {
+    pub fn new(is_mariadb: bool, folds_names: bool) -> Self {
         let (collation, table_options) = match is_mariadb {
             true => ("utf8mb4_nopad_bin", " ENGINE = InnoDB ROW_FORMAT = DYNAMIC COLLATE = utf8mb4_nopad_bin"),
             false => ("utf8mb4_0900_bin", " ENGINE = InnoDB ROW_FORMAT = DYNAMIC COLLATE = utf8mb4_0900_bin"),
@@ -29,8 +29,6 @@ impl MySql {
             table_options,
             long_text: "LONGTEXT",
             most_bound: None,
-            // The rest is for names and escapes.
-            longest_statement: longest_packet / 8 * 7,
             alters_in_transaction: false,
             folds_names,
         };

@@ -35,6 +35,7 @@ struct Connection {
     connection: MySqlConnection,
     options: MySqlConnectOptions,
     dialect: Arc<MySql>,
+    longest_packet: usize,
 }
 
 fn classify(error: sqlx::Error) -> DbError {
@@ -105,14 +106,19 @@ impl Connection {
                 |_| DbError::new(Problem::Passing, format!("no answer within {} seconds", CONNECT_TIMEOUT.as_secs()));
             let connection =
                 tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await.map_err(late)?.map_err(classify)?;
-            let mut own = Self { connection, options: options.clone(), dialect: Arc::new(MySql::new(true, 0, false)) };
+            let mut own = Self {
+                connection,
+                options: options.clone(),
+                dialect: Arc::new(MySql::new(true, false)),
+                longest_packet: usize::MAX,
+            };
             own.reset().await?;
             let found = own
                 .texts("SELECT @@version LIKE '%MariaDB%', @@max_allowed_packet, @@lower_case_table_names")
                 .await?
                 .concat();
-            own.dialect =
-                Arc::new(MySql::new(found[0] == "1", found[1].parse().unwrap_or(usize::MAX), found[2] != "0"));
+            own.longest_packet = found[1].parse().unwrap_or(usize::MAX);
+            own.dialect = Arc::new(MySql::new(found[0] == "1", found[2] != "0"));
             if found[0] == "1" {
                 own.send("SET max_statement_time = 0".into()).await?;
             }
@@ -128,6 +134,15 @@ impl Connection {
     }
 
     async fn send(&mut self, statements: String) -> Result<u64, DbError> {
+        // The server would close the connection. A packet begins with its command.
+        if statements.len() + 1 >= self.longest_packet {
+            let why = format!(
+                "its statement has {} bytes, and max_allowed_packet is {}",
+                statements.len(),
+                self.longest_packet
+            );
+            return Err(DbError::new(Problem::TooLong, why));
+        }
         let sent = sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.connection).await;
         sent.map(|done| done.rows_affected()).map_err(classify)
     }

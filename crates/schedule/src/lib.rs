@@ -3,6 +3,7 @@
 mod alteration;
 pub mod append;
 pub mod conflicts;
+mod database;
 pub mod dependencies;
 mod examiner;
 mod journal;
@@ -14,12 +15,12 @@ mod sink;
 mod stage;
 
 pub use alteration::{Treatment, has_rows_fault, new_table_has_rows, would_lose_rows};
+pub use database::{LastRow, TargetStream, superseded, wrong_signature};
 pub use examiner::{Examined, Examiner};
 pub use journal::{Journal, LoadedRows, Showing};
 pub use ledger::{Chunk, Ledger, Membership, Progress, Terms, Ticket};
 pub use recorder::{Recorder, Stamp};
 pub use sink::{
-    Altered, Build, Consent, Durability, LastRow, Recruit, Refusal, Settled, Sink, TableRows, TargetStream, at_offset,
-    nothing_to_build, superseded, wrong_signature,
+    Altered, Build, Consent, Durability, Recruit, Refusal, Settled, Sink, TableRows, at_offset, nothing_to_build,
 };
 pub use stage::{Copying, Stage, TableEntry};

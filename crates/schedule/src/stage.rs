@@ -18,7 +18,7 @@ pub struct TableEntry {
     /// Rows of the present load; 0 once it is over.
     pub rows: u64,
     pub estimated_rows: u64,
-    /// Consumers have its rows, so its changes go on to them up to the load.
+    /// Consumers, a history or a procedure have had its rows, so its changes go on to them up to the load.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub flows: bool,
     /// The load is only of the rows that a request asks for, which may be found by these keys.

@@ -19,7 +19,6 @@ const SYNTAX: Syntax = Syntax {
     table_options: "",
     long_text: "TEXT",
     most_bound: Some(4000),
-    longest_statement: 1_000_000_000,
     alters_in_transaction: true,
     folds_names: true,
 };
@@ -75,10 +74,11 @@ impl Dialect for Sqlite {
         format!("PRAGMA foreign_keys = {}", u8::from(enforced))
     }
 
-    /// The first two reach other files. The others would part the SQL from its done row.
+    /// ATTACH and VACUUM reach other files. The others would part the SQL from its done row.
     fn objection(&self, sql: &str) -> Option<String> {
-        keyword(sql, &["ATTACH", "VACUUM", "PRAGMA", "COMMIT", "ROLLBACK"])
-            .map_or_else(Some, |found| Some(format!("it has {}", found?)))
+        let is_end_harmless = keyword(sql, &["TRIGGER", "CASE"]).is_ok_and(|found| found.is_some());
+        let refused = &["END", "ATTACH", "VACUUM", "PRAGMA", "COMMIT", "ROLLBACK"][usize::from(is_end_harmless)..];
+        keyword(sql, refused).map_or_else(Some, |found| Some(format!("it has {}", found?)))
     }
 
     fn types(&self, columns: &[Wanted]) -> Vec<String> {

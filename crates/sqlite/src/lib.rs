@@ -36,6 +36,7 @@ fn classify(error: sqlx::Error) -> DbError {
         _ if DUPLICATES.contains(&code) => Problem::Duplicate,
         // Locks, memory, interruptions, the disk's errors and a full disk.
         5..=7 | 9 | 10 | 13 | 15 => Problem::Passing,
+        18 => Problem::TooLong,
         3 | 8 | 14 => Problem::Privilege,
         _ => Problem::Other,
     };

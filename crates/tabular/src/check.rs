@@ -2,7 +2,7 @@
 
 use millrace_model::{Fault, Result, TableRef, printable};
 
-use crate::{Holds, Tabular, done::DONE, schema::Form, write::differs};
+use crate::{Holds, Tabular, catalog::DONE, schema::Form, write::differs};
 
 impl Tabular {
     /// Returns the table's name at the destination.

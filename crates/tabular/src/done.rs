@@ -4,10 +4,9 @@ use millrace_model::{Fault, Result};
 use millrace_schedule::{Ledger, Stage, superseded};
 use serde::de::DeserializeOwned;
 
-use crate::{Cell, DbError, Sql, Tabular, schema::Form};
+use crate::{Cell, DbError, Sql, Tabular, catalog::DONE, schema::Form};
 
 const FORMAT: &str = "1";
-pub(crate) const DONE: &str = "millrace_done";
 const TABLES: &str = "millrace_done_tables";
 const FORMS: &str = "millrace_done_forms";
 

@@ -15,6 +15,8 @@ pub enum Problem {
     Privilege,
     /// A unique key refuses the row.
     Duplicate,
+    /// The statement has not been run.
+    TooLong,
     Other,
 }
 
@@ -31,7 +33,7 @@ impl DbError {
 
     /// Only the statement has been undone.
     pub(crate) fn objects_to_rows(&self) -> bool {
-        matches!(self.problem, Problem::Duplicate | Problem::Other)
+        matches!(self.problem, Problem::Duplicate | Problem::TooLong | Problem::Other)
     }
 
     /// For an error that no transaction is to blame for. `doing` completes "could not".
@@ -82,8 +84,6 @@ pub struct Syntax {
     pub long_text: &'static str,
     /// Values travel beside a statement's text, this many at most. If not, they are constants in it.
     pub most_bound: Option<usize>,
-    /// The most bytes that one statement may have.
-    pub longest_statement: usize,
     /// A schema change joins the open transaction, rather than commit it.
     pub alters_in_transaction: bool,
     /// Names of tables that differ only in case are the same.

@@ -65,7 +65,7 @@ fn with_fire_triggers_each_database_runs_its_triggers_and_cascades() {
     both.sql("INSERT INTO note VALUES (1)");
     target.sql("INSERT INTO note VALUES (1)");
     source.sql(
-        "BEGIN; UPDATE parent SET name = 'x' WHERE id = 3; UPDATE parent SET name = 'y' WHERE id = 3;
+        "BEGIN; ALTER TABLE parent ADD more int; UPDATE parent SET name = 'x' WHERE id = 3; UPDATE parent SET name = 'y' WHERE id = 3;
          DELETE FROM parent WHERE id = 1; UPDATE parent SET id = 4 WHERE id = 2; COMMIT",
     );
     both.converges();

@@ -83,6 +83,31 @@ fn pgbench_partitions_enums_and_passthrough_follow() {
 
     source.sql("CREATE SCHEMA sales; CREATE TABLE sales.day (n int); CREATE TABLE sales_day (n int)");
     both.stop_with(&["sales.day", "public.sales_day", "would fill sales_day"]);
+
+    // A rule is the remedy, although its signal lies behind the fault.
+    let mut rules = "rules.'sales.day'.target = 'sales.days'\n".to_owned();
+    let mut remedy = |rule: &str| {
+        rules += rule;
+        millrace.define(&both.definitions("", &rules), &[]).expect(0, &[]);
+        millrace.ok(&["resume", "s"]);
+        millrace.wait();
+    };
+    remedy("");
+    source.sql("ALTER TABLE sales_day ADD \"N\" float8; INSERT INTO sales_day VALUES (1, 2)");
+    both.stop_with(&["column names n and N", "rename"]);
+    remedy("rules.sales_day.rename.N = 'big'\n");
+    both.expect("SELECT n FROM sales_day WHERE big = 2", "1");
+    source.sql("ALTER TABLE sales.day ADD ratio float8; INSERT INTO sales.day VALUES (3, 'NaN')");
+    both.stop_with(&["ratio", "is NaN"]);
+    remedy("rules.'sales.day'.columns = ['n']\n");
+    both.expect("SELECT * FROM sales_days", "3");
+
+    source
+        .sql("CREATE TABLE pair (a varchar(9), b text, PRIMARY KEY (a, b)); ALTER TABLE pair ALTER a TYPE varchar(20)");
+    millrace.wait();
+    both.sql("ALTER TABLE pair ADD c int");
+    source.sql("ALTER TABLE pair RENAME a TO c");
+    both.stop_with(&["RENAME COLUMN", "uplicate column"]);
 }
 
 #[test]

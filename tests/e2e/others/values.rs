@@ -47,6 +47,12 @@ fn a_value_that_the_column_cannot_hold_names_table_column_and_key() {
         millrace.wait();
     }
 
+    mariadb.sql("ALTER TABLE item MODIFY label longtext");
+    source.sql(r"UPDATE item SET label = repeat('\', 13 << 20)");
+    let sequence = stops_with(&both.pair, STREAMS[0], &["label", "id=0", "max_allowed_packet"]);
+    millrace.ok(&["skip", STREAMS[0], "--sequence", &sequence]);
+    source.sql("UPDATE item SET label = 'abc'");
+
     // A column that is narrowed under a running stream counts at once, and widening it is the remedy.
     mariadb.sql("ALTER TABLE item MODIFY price decimal(6,2)");
     source.sql("UPDATE item SET price = 1");

@@ -43,6 +43,11 @@ pub mod history {
     /// Added to the number of a column, for that of its values before a change.
     pub const BEFORE_NUMBER: i32 = 4000;
 
+    /// The name under which a column keeps its old rows' values, when its new type might not hold them.
+    pub fn kept(column: &str, version: u32) -> String {
+        format!("{}_kept_{version}", &column[..column.floor_char_boundary(44)])
+    }
+
     pub fn before(column: &str) -> String {
         format!("before_{column}")
     }

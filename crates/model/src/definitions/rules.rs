@@ -175,13 +175,14 @@ impl DdlRules {
         }
     }
 
-    /// That of the most exact pattern that matches. Unless one says otherwise, a history drops nothing.
+    /// That of the most exact pattern that matches. Unless one says otherwise, a history and a ledger drop nothing.
     pub fn of_table(&self, table: &TableRef) -> Option<Ddl> {
         let matching = self.tables.iter().filter(|(pattern, _)| pattern.matches(table));
         matching
             .max_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)))
             .map(|(_, ddl)| *ddl)
-            .or((self.default == Ddl::Apply && table.is_full_history()).then_some(Ddl::Keep))
+            .or((self.default == Ddl::Apply && (table.is_full_history() || table.mode() == Mode::Append))
+                .then_some(Ddl::Keep))
     }
 
     pub fn any(&self, ddl: Ddl) -> bool {

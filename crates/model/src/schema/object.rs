@@ -206,6 +206,25 @@ pub struct BaseType {
     pub is_array: bool,
 }
 
+impl BaseType {
+    /// Whether each of its values is one of the other's, too.
+    pub fn widens_to(&self, other: &Self) -> bool {
+        const TEXT: u32 = 25;
+        const NUMERIC: u32 = 1700;
+        const NUMBERS_BY_WIDTH: [u32; 4] = [21, 23, 20, NUMERIC];
+        let width = |base: &Self| NUMBERS_BY_WIDTH.iter().position(|id| *id == base.id);
+        let is_limitless = other.modifier < 0;
+        // The lower half of a numeric's modifier is its scale, and an interval's has no order.
+        let is_comparable =
+            if self.id == NUMERIC { self.modifier as u16 == other.modifier as u16 } else { self.name != "interval" };
+        let is_longer = is_comparable && (0..=other.modifier).contains(&self.modifier);
+        let is_wider = is_limitless && width(self).is_some_and(|own| Some(own) < width(other));
+        self == other
+            || other.id == TEXT && !other.is_array
+            || self.is_array == other.is_array && (is_wider || self.id == other.id && (is_limitless || is_longer))
+    }
+}
+
 impl Column {
     /// Of a built-in type, given by its id and name.
     pub fn of_type((type_id, type_name): (u32, &str)) -> Self {

@@ -22,11 +22,10 @@ const CALLS_IN_FLIGHT: usize = 512;
 struct Routine {
     is_procedure: bool,
     may_run: bool,
-    /// Each one's type, and the type behind that if it is a domain.
-    arguments: Vec<(String, u32)>,
+    /// Each one's type, and the type behind its domains. `None` if one has a length or a precision, which would cut values.
+    arguments: Vec<(String, Option<u32>)>,
 }
 
-/// An argument has no length or precision that could cut a value.
 fn takes(argument: u32, sent: u32) -> bool {
     const TEXTS: [u32; 2] = [25, 1043];
     const NUMBERS_BY_WIDTH: [u32; 4] = [21, 23, 20, 1700];
@@ -42,8 +41,11 @@ impl Target {
     pub(super) async fn call_sql(&self, shape: &Shape) -> Result<String> {
         let query = format!(
             "SELECT prokind = 'p' AS is_procedure, has_function_privilege(p.oid, 'EXECUTE') AS may_run,
-                ARRAY(SELECT json_build_array(format_type(t.oid, -1), coalesce(nullif(typbasetype, 0), t.oid)::int8)
-                      FROM unnest(proargtypes) WITH ORDINALITY AS given (id, number) JOIN pg_type t ON t.oid = id ORDER BY number) AS arguments
+                ARRAY(SELECT json_build_array(format_type(id, -1), (
+                        WITH RECURSIVE chain AS (SELECT oid, typtype, typbasetype, typelem, typtypmod FROM pg_type WHERE oid = id
+                            UNION SELECT t.oid, t.typtype, t.typbasetype, t.typelem, t.typtypmod FROM pg_type t JOIN chain ON t.oid IN (chain.typbasetype, chain.typelem))
+                        SELECT oid::int8 FROM chain WHERE typtype <> 'd' AND NOT EXISTS (SELECT FROM chain WHERE typtypmod >= 0) LIMIT 1))
+                      FROM unnest(proargtypes) WITH ORDINALITY AS given (id, number) ORDER BY number) AS arguments
              FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
              WHERE nspname = {} AND proname = {} AND prokind IN ('p', 'f')",
             literal(&shape.name.schema),
@@ -56,7 +58,7 @@ impl Target {
                 return Some(format!("takes {} arguments", routine.arguments.len()));
             }
             let mut pairs = routine.arguments.iter().zip(&shape.columns);
-            let unfit = pairs.find(|((_, id), sent)| !takes(*id, sent.type_id));
+            let unfit = pairs.find(|((_, id), sent)| id.is_none_or(|id| !takes(id, sent.type_id)));
             unfit.map(|((name, _), sent)| format!("takes {} as {name}", sent.name))
         };
         let Some(routine) = found.iter().find(|routine| misfit(routine).is_none()) else {

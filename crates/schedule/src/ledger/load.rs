@@ -29,13 +29,26 @@ impl Ledger {
         self.ask_for(ids);
     }
 
-    /// The same for tables that are sound, whose consumers must miss no change meanwhile.
+    /// The same for tables that are sound, whose consumers, histories and procedures must miss no change meanwhile.
     pub(super) fn reload(&mut self, ids: Vec<u32>) {
         let sound = self.ids(|entry| {
-            self.terms.journal && (entry.flows || entry.stage == Stage::Live) && ids.contains(&entry.table.id)
+            let needs_each_change = self.terms.journal || self.terms.has_tables && !entry.table.mode().is_copy();
+            needs_each_change && (entry.flows || entry.stage == Stage::Live) && ids.contains(&entry.table.id)
         });
         self.want(ids);
         sound.into_iter().for_each(|id| self.edit(id).flows = true);
+    }
+
+    /// The same for a table whose changes cannot be written any more.
+    pub fn give_up(&mut self, table: u32, position: Position) {
+        self.allow_replacing(&[table]);
+        self.want(vec![table]);
+        self.describe_again(position);
+    }
+
+    /// Whether the stream must stand exactly at the next load's snapshot.
+    pub fn stops_at_snapshot(&self) -> bool {
+        self.loads_in_place() || self.awaits_load() && self.tables().any(|entry| entry.flows)
     }
 
     fn ask_for(&mut self, ids: Vec<u32>) {
@@ -123,7 +136,10 @@ impl Ledger {
     }
 
     pub fn start_copy(&mut self, table: &LoadedTable, attempt: u64, snapshot: Position) {
+        let is_journal = self.terms.journal;
         let (columns, goes_on, entry) = (table.columns.clone(), table.from_block > 0, self.edit(table.id));
+        // Its later changes are held, and follow its rows.
+        entry.flows &= is_journal;
         let earlier_rows = if goes_on { entry.rows } else { 0 };
         entry.stage =
             Stage::Copying(Copying { attempt, snapshot, columns, cleared: goes_on, earlier_rows, after: (0, 0) });

@@ -6,7 +6,9 @@
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Position, Selection, printable,
+    Position, Selection,
+    definitions::Mode,
+    printable,
     schema::{Description, Key, SchemaChange, SequenceValues},
 };
 
@@ -38,6 +40,12 @@ impl Ledger {
             (progress.request, progress.unfinished) = (progress.request + 1, true);
             progress.schema_request = progress.request;
         }
+    }
+
+    /// Passes over schema changes until a description from `position` or later has come.
+    pub fn lose_track_of_schema(&mut self, position: Position) {
+        self.progress.described = false;
+        self.describe_again(position);
     }
 
     /// Capture shapes a description by the bindings that it has been told with a request.
@@ -107,11 +115,15 @@ impl Ledger {
         }
         self.want(wanted);
         self.note_bindings(&membership.arrived, !reruled.is_empty());
-        if !self.follows_schema() {
-            let live =
-                change.rewritten.iter().filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live));
-            self.altered(&Altered { replace: live.copied().collect(), ..Altered::default() }, position);
-        }
+        // No sink sees to these.
+        let is_unseen = |entry: &TableEntry| {
+            !self.follows_schema() || entry.table.mode() == Mode::Procedure && !change.empty.contains(&entry.table.id)
+        };
+        let live = change
+            .rewritten
+            .iter()
+            .filter(|id| self.table(**id).is_some_and(|entry| entry.stage == Stage::Live && is_unseen(entry)));
+        self.altered(&Altered { replace: live.copied().collect(), ..Altered::default() }, position);
         membership
     }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use millrace_model::{
-    Shape, ShapeColumn, TableName, TableRef,
+    Fault, Result, Shape, ShapeColumn, TableName, TableRef,
     schema::{self, BaseType, Detail, Dropped, Key, Kind, Meaning, Object},
 };
 use serde::{Deserialize, Serialize};
@@ -212,6 +212,19 @@ impl Form {
 
     pub fn numbered(&self, number: i32) -> Option<&ColumnForm> {
         self.columns.iter().find(|column| column.number == number)
+    }
+
+    /// These databases take no notice of the case of a column's name.
+    pub fn check_case(&self) -> Result<()> {
+        let mut seen = BTreeMap::new();
+        let Some((one, other)) =
+            self.sent().find_map(|own| Some((seen.insert(own.name.to_lowercase(), &own.name)?, &own.name)))
+        else {
+            return Ok(());
+        };
+        let cause =
+            format!("the destination takes the column names {one} and {other} of {} for the same", self.table.name);
+        Err(Fault::blocked(cause, "Give one of them a `rename` in a rule."))
     }
 
     pub fn key_columns(&self) -> &[i32] {

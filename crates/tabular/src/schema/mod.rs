@@ -187,7 +187,7 @@ impl Tabular {
         if !altered.held.is_empty() {
             return Ok(altered);
         }
-        let mut adopted = Vec::new();
+        let (mut adopted, had_foreign_keys) = (Vec::new(), self.session.wants_foreign_keys);
         for step in steps.iter().filter(|step| step.treatment == Treatment::Make) {
             self.session.wants_foreign_keys = false;
             self.session.heed_foreign_keys().await?;
@@ -208,6 +208,11 @@ impl Tabular {
                     self.record_rename(step).await?;
                 }
             }
+        }
+        let is_whole = altered.replace.is_empty() && ledger.tables().all(|entry| entry.stage == Stage::Live);
+        if had_foreign_keys && !self.session.wants_foreign_keys && is_whole {
+            self.session.commit().await?;
+            self.session.wants_foreign_keys = true;
         }
         for (id, form) in forms {
             self.save_form(id, form).await?;

@@ -1,6 +1,6 @@
 //! The edits for one table's columns, key and indexes. No I/O.
 
-use millrace_model::schema::number_for;
+use millrace_model::{definitions::history, schema::number_for};
 
 use super::{
     edit::{Declared, Edit, Wanted},
@@ -79,6 +79,23 @@ pub fn differences(before: &Form, after: &Form) -> Differences {
     found
 }
 
+/// A history's old rows stay as they are, so a column that narrows gives way to a new one.
+fn keep_old_types(before: &Form, after: &mut Form) -> Vec<Edit> {
+    let (mut edits, is_history) = (Vec::new(), before.table.is_full_history() && after.table.is_full_history());
+    for now in after.columns.iter_mut().filter(|now| is_history && now.is_sent()) {
+        if let Some(was) = before.numbered(now.number).filter(|was| !was.base.widens_to(&now.base)) {
+            let to = history::kept(&was.name, was.version);
+            edits.extend(now.at.take().filter(|from| *from != to).map(|from| Edit::RenameColumn {
+                number: now.number,
+                from,
+                to,
+            }));
+            now.fill = None;
+        }
+    }
+    edits
+}
+
 impl Terms<'_> {
     /// Gives a new form's parts their names, as if it had been made.
     pub fn name_parts(&self, form: &mut Form) {
@@ -142,11 +159,14 @@ impl Terms<'_> {
     pub fn edits(&self, before: &Form, after: &mut Form) -> Vec<Edit> {
         let (declared, key) = (declare(self.dialect, after), key_names(after));
         let is_rekeyed = before.key_columns() != after.key_columns();
+        let is_changed = |number: &i32| {
+            before.numbered(*number).zip(after.numbered(*number)).is_some_and(|(was, now)| is_retyped(was, now))
+        };
+        // The columns of a key share its bytes.
+        let is_key_changed = is_rekeyed || after.key_columns().iter().any(is_changed);
         let needs_type = |number: i32| {
-            let is_key = [before, &*after].map(|form| form.key_columns().contains(&number));
-            let retyped =
-                before.numbered(number).zip(after.numbered(number)).is_some_and(|(was, now)| is_retyped(was, now));
-            !self.is_shared && (retyped || is_rekeyed && is_key.contains(&true))
+            let is_key = before.key_columns().contains(&number) || after.key_columns().contains(&number);
+            !self.is_shared && (is_changed(&number) || is_key_changed && is_key)
         };
         let retyped: Vec<i32> =
             declared.iter().map(|(number, _)| *number).filter(|number| needs_type(*number)).collect();
@@ -172,6 +192,7 @@ impl Terms<'_> {
                 copies.extend(from.map(|from| Edit::CopyColumn { from, to: column.name.clone() }));
             }
         } else {
+            edits.extend(keep_old_types(before, after));
             edits.extend(self.rename_columns(after));
         }
 

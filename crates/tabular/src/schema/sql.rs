@@ -101,7 +101,7 @@ pub fn statements(dialect: &dyn Dialect, name: &str, edit: &Edit, found: Found<'
         }
         (Edit::DropColumn { name }, _) => has(name).then(|| alter(format!("DROP COLUMN {}", quote(name)))),
         (Edit::RenameColumn { from, to, .. }, _) => {
-            (has(from) && !has(to)).then(|| alter(format!("RENAME COLUMN {} TO {}", quote(from), quote(to))))
+            has(from).then(|| alter(format!("RENAME COLUMN {} TO {}", quote(from), quote(to))))
         }
         (Edit::CopyColumn { from, to }, _) => {
             has(from).then(|| format!("UPDATE {quoted} SET {} = {} WHERE {}", quote(to), quote(from), found.own_rows))

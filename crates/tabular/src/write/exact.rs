@@ -104,6 +104,14 @@ impl Tabular {
                 settle(change, plan.conflict(change, kind), on_conflict, &self.stream.name).map(Some)
             }
             Ok(_) => Ok(None),
+            Err(Failure::Refused(error)) if error.problem == Problem::TooLong => {
+                let size = |at: &usize| {
+                    identity.iter().chain([&new]).filter_map(|row| row.get(*at)?.as_ref()).map(Cell::size).max()
+                };
+                let column = plan.written.iter().copied().max_by_key(size).unwrap_or_default();
+                let fault = unfit(Unfit { column, why: format!("is too long: {}", error.message) });
+                Err(Fault { remedy: "Raise that limit, or leave the column out by a rule.".into(), ..fault }.into())
+            }
             Err(failure) => {
                 let key = plan.conflict(change, ConflictKind::RowExists).key_text();
                 Err(failure.fault(plan, change.op.name(), &key).into())

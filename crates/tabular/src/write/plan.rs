@@ -76,6 +76,7 @@ impl Plan {
         if let Some(flaw) = &table.flaw {
             return Err(differs(format!("the table {} {flaw}", table.name)));
         }
+        form.filter(|_| !may_lack).map(Form::check_case).transpose()?;
         let mut columns = Vec::new();
         for sent in &shape.columns {
             let known = form.and_then(|form| form.column(&sent.name));
@@ -140,19 +141,7 @@ impl Plan {
             let fitted = wanted.next_if_eq(&&column).map_or(Ok(None), |_| self.column(column).fit(value));
             cells.push(fitted.map_err(|why| Unfit { column, why })?);
         }
-        let size = |at: &usize| cells[*at].as_ref().map_or(0, Cell::size);
-        match (0..cells.len()).max_by_key(size) {
-            Some(column)
-                if (0..cells.len()).map(|at| size(&at)).sum::<usize>() > self.dialect.syntax().longest_statement =>
-            {
-                let most = self.dialect.syntax().longest_statement;
-                Err(Unfit {
-                    column,
-                    why: format!("makes its statement longer than the {most} bytes that the destination takes"),
-                })
-            }
-            _ => Ok(cells),
-        }
+        Ok(cells)
     }
 
     pub fn conflict(&self, change: &Change<'_>, kind: ConflictKind) -> Conflict {
@@ -169,7 +158,7 @@ impl Plan {
                 row.table,
                 row.key_text()
             ),
-            "Give that column a type that holds it, such as text, or leave it out by a rule.",
+            "Give that column a type that holds it, or leave it out by a rule. If it becomes text, run `millrace load` for the table.",
         )
     }
 }

@@ -49,7 +49,7 @@ impl Delivery<'_> {
     /// The snapshot that the stream is to come to, and not pass.
     pub(super) fn awaited_snapshot(&self) -> Option<Position> {
         let (_, start, _) = self.intake.as_ref()?.waiting.as_ref()?;
-        (self.ledger.loads_in_place() || start.exported.is_some()).then_some(start.snapshot)
+        (self.ledger.stops_at_snapshot() || start.exported.is_some()).then_some(start.snapshot)
     }
 
     /// Whether transactions wait for a load, or for a description.
@@ -60,11 +60,19 @@ impl Delivery<'_> {
         }
         let waits = awaits_hand
             || self.ledger.needs_description_first()
-            || self.ledger.loads_in_place() && self.ledger.awaits_load() && self.ledger.awaits_rows();
+            || self.ledger.stops_at_snapshot() && self.ledger.awaits_load() && self.ledger.awaits_rows();
         // A load in turn waits for the stream to come to a changed rule.
-        waits
-            && self.intake.as_ref().is_none_or(|intake| intake.waiting.is_none())
-            && self.ledger.tables().all(|entry| is_current(&self.stream.shaping, &entry.table))
+        waits && self.intake.as_ref().is_none_or(|intake| intake.waiting.is_none()) && self.has_current_rules()
+    }
+
+    pub(super) fn has_current_rules(&self) -> bool {
+        self.ledger.tables().all(|entry| is_current(&self.stream.shaping, &entry.table))
+    }
+
+    /// Whether its rule has been changed further on in the stream, which will load it again. That may be the
+    /// very remedy for what the destination refuses now.
+    pub(super) fn is_outdated(&self, table: u32) -> bool {
+        self.ledger.table(table).is_some_and(|entry| !is_current(&self.stream.shaping, &entry.table))
     }
 
     async fn publish_rows(&mut self, table: u32, data: &[u8], first: bool, last: bool) -> Result<()> {
@@ -154,6 +162,9 @@ impl Delivery<'_> {
             LoadEntry::End { request } => return self.copy(gathered).await.map(|()| self.ledger.served(request)),
             LoadEntry::Start(_) | LoadEntry::Compare { .. } | LoadEntry::Sums { .. } => return Ok(()),
         };
+        if self.is_outdated(table) {
+            return Ok(());
+        }
         let Chunk::Take { clear } = self.ledger.chunk(table, attempt, before, count, blocks_done) else {
             return Ok(());
         };
@@ -225,12 +236,12 @@ impl Delivery<'_> {
     async fn start_attempt(&mut self, attempt: u64, start: &LoadStart) -> Result<()> {
         let LoadStart { request, snapshot, slot, loaded, description, exported } = start;
         // Rows have their place only where the stream stands.
-        let is_misplaced = self.ledger.loads_in_place() && *snapshot != self.ledger.progress().done.at;
+        let is_misplaced = self.ledger.stops_at_snapshot() && *snapshot != self.ledger.progress().done.at;
         let takers = self.ledger.takers(attempt, *request, *snapshot, if is_misplaced { &[] } else { loaded });
         let taken: Vec<u32> = takers.iter().map(|entry| entry.table.id).collect();
         self.sink.identify(slot).await?;
         if self.ledger.needs_description() {
-            if !self.ledger.can_use(description, *snapshot, *request) {
+            if !(self.ledger.can_use(description, *snapshot, *request) && self.has_current_rules()) {
                 self.ledger.served(u64::MAX);
                 return Ok(());
             }

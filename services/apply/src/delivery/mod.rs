@@ -86,6 +86,8 @@ pub struct Delivery<'a> {
     stalled: bool,
     /// The open transaction has changed the schema, or the ledger beyond its progress.
     has_altered: bool,
+    /// The destination has refused a schema change, and a changed rule lies ahead that may be the remedy.
+    has_refused_outdated: bool,
     intake: Option<Intake>,
     load_offset: u64,
     builds: JoinSet<Result<(u32, Position, Vec<String>)>>,
@@ -152,6 +154,7 @@ impl<'a> Delivery<'a> {
             unsynced: false,
             stalled: false,
             has_altered: false,
+            has_refused_outdated: false,
             intake: None,
             load_offset,
             builds: JoinSet::new(),

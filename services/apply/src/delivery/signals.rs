@@ -1,7 +1,7 @@
 //! Signals that take effect among a transaction's changes: schema changes, sequence values, operators' SQL and failed rules.
 
 use millrace_model::{
-    Fault, Header, Passthrough, Result, RuleFailure, Signal, api::PassthroughOutcome, schema::SchemaChange,
+    Fault, Header, Passthrough, Result, RuleFailure, Severity, Signal, api::PassthroughOutcome, schema::SchemaChange,
 };
 use millrace_rules::is_current;
 use millrace_schedule::{Altered, Consent, Durability, Stage};
@@ -101,7 +101,10 @@ impl Delivery<'_> {
         }
         let membership = self.ledger.follow_tables(change, header.position, &self.stream.selection);
         if self.ledger.follows_schema() {
-            let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await?;
+            let altered = self.sink.alter(change, &self.ledger, header.position, &membership.arrived, consent).await;
+            self.has_refused_outdated =
+                altered.as_ref().is_err_and(|fault| fault.severity == Severity::Blocked) && !self.has_current_rules();
+            let altered = altered?;
             self.ledger.altered(&altered, header.position);
             self.reporter.add_notes(altered.notes);
             held.extend(altered.held);

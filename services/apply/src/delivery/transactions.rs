@@ -6,7 +6,7 @@ use millrace_model::{
     Change, Conflict, ConflictRecord, Fault, Resolution, Result, Severity, Signal, definitions::OnConflict,
     report::Phase,
 };
-use millrace_schedule::{Altered, Durability, Refusal, Settled, Showing, Stamp};
+use millrace_schedule::{Durability, Refusal, Settled, Showing, Stamp};
 use millrace_wire::{Event, Item, Piece};
 
 use super::{
@@ -298,6 +298,8 @@ impl Delivery<'_> {
         };
         let settled = settled.map_err(|refusal| {
             let Refusal { fault, change, conflict, misfit } = *refusal;
+            let outdated = change.map(|at| changes[at].shape.table).filter(|table| self.is_outdated(*table));
+            let misfit = misfit.or(outdated.filter(|_| fault.severity == Severity::Blocked));
             Refused { fault, blamed: change.map(locate), conflict, misfit }
         })?;
         let (mut left, mut others) = (Vec::new(), Vec::new());
@@ -364,16 +366,21 @@ impl Delivery<'_> {
         Ok(())
     }
 
-    /// A table that has changed its form unannounced is loaded, and the transaction is read again without it.
+    /// A table that has changed its form unannounced, or whose rule has, is loaded, and the transaction is read again without it.
     async fn mend_or_stop(&mut self, piece: &Piece, refused: Refused) -> Result<()> {
+        if std::mem::take(&mut self.has_refused_outdated) && !self.ledger.terms.relayed {
+            self.start_over().await?;
+            self.ledger.lose_track_of_schema(piece.header.position);
+            self.rewind = true;
+            return self.commit().await;
+        }
         let Some(table) = refused.misfit else { return Err(self.stop(piece, refused).await) };
         self.start_over().await?;
         if self.ledger.table(table).is_none() {
             return Err(self.stop(piece, refused).await);
         }
         tracing::warn!("{}: {}, and is loaded again", self.stream.name(), refused.fault.cause);
-        let altered = Altered { replace: vec![table], needs_description: true, ..Altered::default() };
-        self.ledger.altered(&altered, piece.header.position);
+        self.ledger.give_up(table, piece.header.position);
         self.rewind = true;
         self.commit().await
     }

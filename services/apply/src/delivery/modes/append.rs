@@ -8,7 +8,7 @@ use millrace_model::{
     Change, Fault, Result, TableName, TableRef,
     definitions::{AppendCheck, Mode},
 };
-use millrace_rules::Layout;
+use millrace_rules::{Layout, bind};
 use millrace_schedule::{
     Refusal, Settled,
     append::{Appending, End},
@@ -83,11 +83,16 @@ impl Appends {
 }
 
 impl Delivery<'_> {
-    fn tail_of(&self, table: &TableRef, change: &Change<'_>) -> Result<Tail> {
+    /// By the rule as it is defined now, since a change to it may be the remedy. `None` if that is no longer append.
+    fn tail_of(&self, table: &TableRef, change: &Change<'_>) -> Result<Option<Tail>> {
         let unfit = |why: String| {
             Fault::blocked(format!("the rule for {} cannot be followed: {why}", table.name), "Change the rule.")
         };
-        let binding = table.binding.as_ref().expect("a mode is a rule's");
+        let earlier = table.binding.as_deref().expect("a mode is a rule's");
+        let binding = bind(&self.stream.shaping, table, earlier.columns.clone(), Some(earlier));
+        let Some(binding) = binding.as_ref().filter(|binding| binding.rule.mode() == Mode::Append) else {
+            return Ok(None);
+        };
         let [position, length] = Layout::new(binding, &binding.columns).map_err(unfit)?.append_columns;
         let find = |name: &String| {
             let found = change.shape.columns.iter().position(|column| column.name == *name);
@@ -99,7 +104,7 @@ impl Delivery<'_> {
             length: length.as_ref().map(find).transpose()?,
             block_size: binding.rule.block_size,
         };
-        Ok(Tail {
+        Ok(Some(Tail {
             name: change.shape.name.clone(),
             rule,
             columns: [position.clone(), length.unwrap_or(position)],
@@ -108,7 +113,7 @@ impl Delivery<'_> {
             first: None,
             inserts: 0,
             end: None,
-        })
+        }))
     }
 
     /// Also returns how many rows lie at `from` or beyond.
@@ -132,7 +137,8 @@ impl Delivery<'_> {
             }
             let tail = match appends.tails.entry(id) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(self.tail_of(table, change)?),
+                Entry::Vacant(new) if let Some(tail) = self.tail_of(table, change)? => new.insert(tail),
+                Entry::Vacant(_) => continue,
             };
             let judged = tail
                 .rule

@@ -25,12 +25,13 @@ impl Delivery<'_> {
     /// Before a table's first rows. `replace` says that it may have had rows before.
     pub(in crate::delivery) async fn clear_in_mode(&mut self, table: &TableRef, replace: bool) -> Result<()> {
         self.modes.forget_ends();
-        let keeps_history = self.ledger.table(table.id).is_some_and(|entry| entry.keeps_history());
         match table.mode() {
             Mode::Procedure if replace => self.call_for(table, Op::Truncate.name(), &[RowWriter::default()]).await,
             Mode::Procedure => Ok(()),
-            Mode::History if keeps_history => self.mark_reload(table).await,
             _ => {
+                if let Some(end) = self.end_of_history(table).await? {
+                    return self.mark_reload(table, end).await;
+                }
                 let sequence = if table.is_full_history() { 0 } else { self.ledger.progress().sequence };
                 self.ledger.load_after(table.id, (sequence, 0));
                 self.sink.clear(&table.target(), replace).await
@@ -38,10 +39,30 @@ impl Delivery<'_> {
         }
     }
 
-    /// The rows follow the last change that the history has. All that it will get is of later transactions.
-    async fn mark_reload(&mut self, table: &TableRef) -> Result<()> {
+    /// The last sequence and order of a history that is to be kept. An unfinished first load is none.
+    async fn end_of_history(&mut self, table: &TableRef) -> Result<Option<[u64; 2]>> {
+        if !table.is_full_history() {
+            return Ok(None);
+        }
         let last = self.sink.last_row(&table.target(), [history::SEQUENCE, history::ORDER], None).await?;
-        let Some([sequence, order]) = last.map(|last| last.values.map(|number| number as u64)) else { return Ok(()) };
+        let is_own = self.ledger.table(table.id).is_some_and(|entry| entry.keeps_history());
+        match last.map(|last| last.values.map(|number| number as u64)) {
+            Some([sequence, _]) if sequence > self.ledger.progress().sequence => Err(Fault::blocked(
+                format!(
+                    "{} holds the history of an earlier stream, whose numbers this one would use again",
+                    table.target()
+                ),
+                format!(
+                    "Rename that table at the destination and run `millrace load {}`, or give the rule another target.",
+                    self.stream.name()
+                ),
+            )),
+            end => Ok(end.filter(|[sequence, _]| is_own || *sequence > 0)),
+        }
+    }
+
+    /// The rows follow the last change that the history has. All that it will get is of later transactions.
+    async fn mark_reload(&mut self, table: &TableRef, [sequence, order]: [u64; 2]) -> Result<()> {
         let (origin, mut line) = (table.binding.as_ref().and_then(|binding| binding.origin.as_ref()), Vec::new());
         write_line(RowWriter::from_iter(origin.map(|own| Value::Text(own.source.as_bytes()))).row(), &mut line);
         let (columns, after) = (origin.map(|own| own.column.clone()), Stamp { sequence, order, committed_at: None });

@@ -1,6 +1,7 @@
 //! The statements for columns, and for the attributes of composite types.
 
 use millrace_model::{
+    definitions::history,
     quote_identifier,
     schema::{Column, Generated, Identity, Kind, Object},
 };
@@ -99,7 +100,13 @@ impl Writer<'_> {
         if was_identity.is_some() && after.identity.is_none() {
             add(format!("{alter} DROP IDENTITY"), "attidentity <> ''");
         }
-        if retyped && self.share(object).is_none() {
+        let is_history = whole.table().is_some_and(|own| own.table.is_full_history());
+        if let Some(before) =
+            before.filter(|before| is_history && self.share(object).is_none() && !before.base.widens_to(&after.base))
+        {
+            let kept = quote_identifier(&history::kept(&object.name, before.version));
+            add(format!("{table} RENAME {name} TO {kept}; {table} ADD COLUMN {name} {}", typed(after)), &other_type);
+        } else if retyped && self.share(object).is_none() {
             // By way of text every type has a cast to every other, and an emptied table has no value to refuse.
             let through = if emptied { "::pg_catalog.text" } else { "" };
             let using = after.generated.is_none().then(|| format!(" USING {name}{through}::{}", after.type_name));

@@ -89,7 +89,8 @@ impl Planner<'_> {
         for entry in unfit.iter().filter_map(|id| ledger.table(*id)) {
             self.altered.restart.push(entry.table.id);
             let own = self.known.object(Key::relation(entry.table.id)).map(|table| self.known.table_name(table));
-            emptied.extend((entry.replace && !entry.keeps_history()).then(|| own.unwrap_or(entry.table.target())));
+            emptied
+                .extend((entry.replace && !entry.table.is_full_history()).then(|| own.unwrap_or(entry.table.target())));
         }
         for object in self.objects().into_iter().filter(|object| object.kind == Kind::Table) {
             let (Some(before), Some(entry), Some(table)) =
@@ -99,8 +100,9 @@ impl Planner<'_> {
             };
             let (id, name, found) = (object.key.1, self.known.table_name(&before.object), self.differences(object));
             let (treatment, has_rows) = (self.treatment(object), table.partition_by.is_none());
-            let (is_loading, may_empty) =
-                (self.loading.contains(&id), treatment == Treatment::Make && !entry.keeps_history());
+            let is_history =
+                table.table.is_full_history() && before.object.table().is_some_and(|it| it.table.is_full_history());
+            let (is_loading, may_empty) = (self.loading.contains(&id), treatment == Treatment::Make && !is_history);
             let reshaped = found.added || found.dropped || found.reshaped;
             if has_rows && self.has_unlogged_rows(&before.object, object, &found) {
                 if treatment == Treatment::Ignore && !is_loading {
@@ -112,7 +114,7 @@ impl Planner<'_> {
                 }
                 let is_allowed = is_loading && entry.replace || self.terms.occasion.consent() == Consent::Forced;
                 let keeper = table.table.rule().and_then(Rule::keeper).filter(|_| !self.terms.occasion.brings(id));
-                let is_kept = before.holds_more && self.rule(object) == Ddl::Keep && !entry.keeps_history();
+                let is_kept = before.holds_more && self.rule(object) == Ddl::Keep && !is_history;
                 if let Some(keeper) = keeper.or(is_kept.then_some("ddl = \"keep\"")).filter(|_| !is_allowed) {
                     return Err(would_lose_rows(&name, keeper));
                 }
