@@ -23,9 +23,9 @@ fn settle(pair: &Pair) {
 
 fn judge(pair: &Pair, case: &str, name: &str, other: &Other) {
     let stream = pair.millrace.stream(&format!("mirror/{name}"));
-    let version = format!(" from {}", SOURCES.major_version());
+    let mut versions = (14..=SOURCES.major_version()).map(|version| format!(" from {version}"));
     let says = |suffix: &str| case.lines().find_map(|line| line.strip_prefix(&format!("-- {name} stops{suffix}: ")));
-    match says("").or(says(&version)) {
+    match says("").or(versions.find_map(|version| says(&version))) {
         Some(phrase) => {
             assert_eq!(stream["state"], "stopped", "{name}");
             assert_says(stream["error"].as_str().unwrap(), &[phrase]);

@@ -62,6 +62,8 @@ fn audited(mut reader: Session, faults: impl FnOnce()) {
             while !over.load(Relaxed) {
                 assert_eq!(reader.sql(BOOKS), "500000|250000");
                 audits.fetch_add(1, Relaxed);
+                // Leaves the cores to those that it watches.
+                std::thread::sleep(std::time::Duration::from_millis(5));
             }
         });
         let _finish = Finish(&over);

@@ -85,6 +85,8 @@ impl Deployment {
     pub fn command(&self, arguments: &[impl AsRef<std::ffi::OsStr>]) -> Command {
         let mut command = Command::new(&self.binary);
         command.args(arguments).current_dir(self.folder()).stdin(Stdio::null()).env_clear().env("HOME", self.folder());
+        // Reading the public authorities would take most of a command's time, and no test needs one.
+        command.env("SSL_CERT_FILE", "/dev/null");
         command.env("MILLRACE_API", format!("http://{}", self.address)).envs(&self.environment);
         command
     }

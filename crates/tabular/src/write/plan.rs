@@ -88,7 +88,15 @@ impl Plan {
             let found = names.filter_map(|name| table.column(name)).next();
             let is_left_out =
                 (may_lack || known.is_some_and(|own| own.generated)) && (shape.full_identity || !sent.identifies);
-            if found.is_none() && !is_left_out {
+            if found.is_none() && !is_left_out && known.is_some_and(|own| own.generated) {
+                return Err(Fault::blocked(
+                    format!(
+                        "the source names rows of {} by the generated column {}, which is not copied",
+                        shape.name, sent.name
+                    ),
+                    "Set REPLICA IDENTITY FULL on that table at the source, and run `millrace load` for it.",
+                ));
+            } else if found.is_none() && !is_left_out {
                 return Err(differs(format!("{} lacks the column {} at the destination", table.name, sent.name)));
             }
             columns.push(found.filter(|column| !column.generated).map(|column| Mapped {
