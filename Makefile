@@ -10,8 +10,9 @@ demo: build
 	scripts/demo target/release/millrace
 
 # The end-to-end tests mostly wait for servers, so more of them run at once than there are cores.
+# Their brokers do too little to repay Java's optimising compiler.
 test: servers
-	cargo test --workspace --locked -- --test-threads=3 $(ONLY)
+	JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 cargo test --workspace --locked -- --test-threads=3 $(ONLY)
 
 # What depends on the version of PostgreSQL.
 test-cases: ONLY = agents:: backlog:: cases:: comparisons:: conflicts:: loads:: privileges:: random:: schema

@@ -45,7 +45,7 @@ const ITEMS: &str = "CREATE TABLE item (id int PRIMARY KEY, label text);
                      INSERT INTO item SELECT n, 'item ' || n FROM generate_series(1, 5) n;";
 
 fn private_server() -> Postgres {
-    Postgres::start(&["fsync=off", "max_slot_wal_keep_size=50GB"])
+    Postgres::start(&["fsync=off", "full_page_writes=off", "jit=off", "max_slot_wal_keep_size=50GB"])
 }
 
 fn deployment() -> Deployment {

@@ -37,11 +37,13 @@ pub fn repository() -> PathBuf {
 pub fn until_some<T>(what: &str, mut find: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(found) = find() {
             return found;
         }
         assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(20));
+        // Most looks start a program, which takes the cores from what is being waited for.
+        std::thread::sleep((3 * asked.elapsed()).clamp(Duration::from_millis(20), Duration::from_millis(120)));
     }
 }
 
