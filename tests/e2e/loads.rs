@@ -188,6 +188,25 @@ fn a_migration_waits_little_for_a_load_towards_a_paused_destination() {
 }
 
 #[test]
+fn a_load_notices_when_its_table_loses_its_name_in_spite_of_the_lock() {
+    for successor in ["", "CREATE SCHEMA blue; CREATE TABLE blue.slow (LIKE old.slow)"] {
+        let mut pair = Pair::new(
+            "CREATE SCHEMA blue; CREATE TABLE blue.slow AS SELECT repeat('x', 1000) FROM generate_series(1, 20000)",
+        );
+        let text = pair.definitions() + "sources.source.load_rate = '1 MB'";
+        pair.millrace.serve_apart(&pair.target, &text, &["--queue", &KAFKA.url()]);
+        pair.target.until("SELECT EXISTS (TABLE blue.slow)");
+        // Otherwise apply would learn of the renaming first, and end the reading.
+        pair.millrace.process("apply").signal("STOP");
+        pair.source.sql(&format!("BEGIN; ALTER SCHEMA blue RENAME TO old; {successor}; COMMIT"));
+        until("it has said why", || pair.millrace.log().contains("blue.slow was altered after the load's snapshot"));
+        pair.millrace.process("apply").signal("CONT");
+        pair.millrace.define(&pair.definitions(), &[]).expect(0, &[]);
+        pair.converges();
+    }
+}
+
+#[test]
 fn a_table_is_set_aside_and_brought_back_with_its_foreign_keys_also_across_a_crash() {
     let mut pair = Pair::new(&format!("{ITEMS} CREATE TABLE part (id int PRIMARY KEY, item int REFERENCES item)"));
     pair.target.sql(&format!(

@@ -7,6 +7,8 @@ pub(crate) const UNIQUE_VIOLATION: &str = "23505";
 pub(crate) const UNSUPPORTED: &str = "0A000";
 pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
+pub(crate) const UNDEFINED_COLUMN: &str = "42703";
+pub(crate) const DIVISION_BY_ZERO: &str = "22012";
 
 /// An error as the server reported it. Without a code, the connection failed.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use crate::{
     Explain, Server,
     compare::{WATCH_CLIENT, read_sums, sums_sql},
     connect::Session,
-    error::DbError,
+    error::{DIVISION_BY_ZERO, DbError, UNDEFINED_COLUMN},
     sql::{list, literal},
 };
 
@@ -29,8 +29,23 @@ pub(super) fn join_snapshot(name: &str) -> String {
     )
 }
 
-fn reading(table: &TableName) -> String {
-    format!("read {table}")
+/// No lock keeps a schema from being renamed, so each query divides by zero if the name has passed to another table.
+fn own_rows(table: &LoadedTable) -> String {
+    let name = table.name.sql();
+    format!("ONLY {name} WHERE 1 / ({}::regclass = {}::oid)::int = 1", literal(&name), table.id)
+}
+
+fn altered(table: &TableName) -> Fault {
+    Fault::passing(format!("{table} was altered after the load's snapshot; the load starts again"))
+}
+
+fn reading<T>(table: &TableName, outcome: Result<T, DbError>) -> Result<T> {
+    match outcome {
+        Err(error) if error.is_missing_table() || error.is(UNDEFINED_COLUMN) || error.is(DIVISION_BY_ZERO) => {
+            Err(altered(table))
+        }
+        outcome => outcome.doing(&format!("read {table}")),
+    }
 }
 
 impl Reader {
@@ -62,13 +77,8 @@ impl Reader {
             table.id,
             name = table.name.sql()
         );
-        let is_same = match self.session.query(&sql).await {
-            Err(error) if error.is_missing_table() => false,
-            rows => rows.doing(&reading(&table.name))?.concat() == [Some("t".into())],
-        };
-        let changed =
-            || Fault::passing(format!("{} was altered after the load's snapshot; the load starts again", table.name));
-        is_same.then_some(()).ok_or_else(changed)
+        let is_same = reading(&table.name, self.session.query(&sql).await)?.concat() == [Some("t".into())];
+        is_same.then_some(()).ok_or_else(|| altered(&table.name))
     }
 
     pub async fn unlock(&mut self) -> Result<()> {
@@ -78,8 +88,8 @@ impl Reader {
 
     pub async fn sums(&mut self, table: &LoadedTable, columns: &[String], hashing: &Hashing) -> Result<Vec<u64>> {
         self.lock(table).await?;
-        let sql = sums_sql(&format!("ONLY {}", table.name.sql()), columns, hashing);
-        let rows = self.session.query(&sql).await.doing(&reading(&table.name))?;
+        let sql = sums_sql(&own_rows(table), columns, hashing);
+        let rows = reading(&table.name, self.session.query(&sql).await)?;
         let sums = read_sums(rows.iter().map(|row| [0, 1].map(|at| row[at].as_deref().unwrap_or_default())), hashing);
         sums.ok_or_else(|| Fault::passing("the source gave an unexpected reply"))
     }
@@ -91,18 +101,16 @@ impl Reader {
         let tests = [
             (blocks.start > 0).then(|| format!("ctid >= '({},0)'", blocks.start)),
             (blocks.end < u32::MAX).then(|| format!("ctid < '({},0)'", blocks.end)),
-            Some(condition.unwrap_or("true").to_owned()),
+            condition.map(|condition| format!("({condition})")),
         ];
-        let (name, tests) = (table.name.sql(), list(tests.into_iter().flatten(), " AND "));
+        let rows = list([own_rows(table)].into_iter().chain(tests.into_iter().flatten()), " AND ");
         // Otherwise each range could be found by a scan of the whole table.
-        let sql =
-            format!("SET LOCAL enable_seqscan = off; COPY (SELECT {columns} FROM ONLY {name} WHERE {tests}) TO STDOUT");
-        self.session.query(&sql).await.map(drop).doing(&reading(&table.name))
+        let sql = format!("SET LOCAL enable_seqscan = off; COPY (SELECT {columns} FROM {rows}) TO STDOUT");
+        reading(&table.name, self.session.query(&sql).await).map(drop)
     }
 
     /// Hands out the next rows in COPY's text format, one at a time. False once they have ended.
     pub async fn read(&mut self, table: &TableName, take: impl FnMut(&[u8])) -> Result<bool> {
-        let read: Result<bool, DbError> = self.session.copy_out(take).await;
-        read.doing(&reading(table))
+        reading(table, self.session.copy_out(take).await)
     }
 }
