@@ -95,3 +95,27 @@ fn a_partition_is_blocked_through_its_parent_and_a_table_that_is_left_out_is_in_
     assert_says(&pair.source.try_sql("INSERT INTO whole VALUES (1)").unwrap_err(), &["has been switched over"]);
     pair.source.sql("INSERT INTO whole VALUES (2)");
 }
+
+#[test]
+fn triggers_fire_for_the_application_afterwards_and_never_on_the_way_back() {
+    let server = private_server();
+    let mut pair = Pair { millrace: deployment(), source: server.database(), target: server.database() };
+    let [old, new] = [&pair.source, &pair.target].map(crate::privileges::plain_role);
+    pair.source.sql(&format!(
+        "ALTER ROLE {old} REPLICATION; ALTER ROLE {new} REPLICATION; GRANT {old} TO {new}; SET ROLE {old};
+         CREATE TABLE \"Note\" (id int PRIMARY KEY, edits int); INSERT INTO \"Note\" VALUES (1, 0);
+         CREATE FUNCTION edit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.edits = NEW.edits + 1; RETURN NEW; END';
+         CREATE TRIGGER \"On edit\" BEFORE UPDATE ON \"Note\" FOR EACH ROW EXECUTE FUNCTION edit()"
+    ));
+    pair.millrace.mirror(&pair.source.url_as(&old), &pair.target.url_as(&new), &[]);
+    pair.millrace.wait();
+    let switch = || pair.millrace.run(&["switchover", "mirror/target", "--reverse"]);
+    switch().expect(3, &["\"On edit\"", "would fire", "session_replication_role"]);
+    pair.source.sql(&format!("ALTER ROLE {old} SUPERUSER; ALTER TABLE \"Note\" ENABLE ALWAYS TRIGGER \"On edit\""));
+    switch().expect(3, &["ordinary one"]);
+    pair.source.sql("ALTER TABLE \"Note\" ENABLE TRIGGER \"On edit\"");
+    switch().expect(0, &[]);
+    assert_eq!(pair.target.sql("UPDATE \"Note\" SET id = 1 RETURNING edits"), "1");
+    pair.millrace.wait();
+    pair.source.assert_equals(&pair.target);
+}

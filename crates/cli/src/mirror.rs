@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clap::ValueEnum;
 use millrace_control::Control;
 use millrace_model::{
-    Secrets,
+    Secrets, UrlKind,
     definitions::{Definitions, Destination, Source, Subscription},
     report::{Inquiry, Wish},
 };
@@ -32,7 +32,7 @@ pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
     endpoint(&args.source_url, SOURCE, &secrets)?;
     crate::serve::monitoring(&args.runtime.monitor, &secrets)?;
     let target = parse_url(&args.target_url, TARGET)?;
-    if args.runtime.store.is_none() && (target.is_mysql() || target.is_sqlite()) {
+    if args.runtime.store.is_none() && target.is_database() && !target.is_postgres() {
         return Err(Failure::usage(
             "only a PostgreSQL target can hold the store; add --store with a PostgreSQL URL, which may be the source's",
         ));
@@ -46,7 +46,7 @@ pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
         let stored = store.definitions().await?;
         let definitions = definitions(&args, &stored)?;
         let plan = store.plan().await?;
-        match plan.captures.iter().find(|capture| capture.source == SOURCE && !capture.ending) {
+        match plan.capture_of(SOURCE) {
             Some(capture) => refuse_other_source(&store, capture, &definitions.sources[SOURCE], &secrets).await?,
             None => examine(&args, &definitions, &secrets).await?,
         }
@@ -84,13 +84,17 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
 /// Before a first run defines anything, both ends must be fit for it.
 async fn examine(args: &MirrorArgs, definitions: &Definitions, secrets: &Arc<dyn Secrets>) -> Outcome {
     let url = &definitions.destinations[TARGET].url;
-    if url.is_mysql() {
-        Patience::Short
-            .retry(async || millrace_mysql::connect(url, &**secrets).await.map_err(|fault| fault.context(TARGET)))
-            .await?;
-    } else if !(url.is_null() || url.is_sqlite()) {
-        let target = endpoint(&args.target_url, TARGET, secrets)?;
-        Patience::Short.retry(async || Server::reach(&target).await.map_err(|fault| fault.context(TARGET))).await?;
+    let in_target = |fault: millrace_model::Fault| fault.context(TARGET);
+    match url.kind() {
+        Some(UrlKind::MySql) => {
+            Patience::Short.retry(async || millrace_mysql::connect(url, &**secrets).await.map_err(in_target)).await?;
+        }
+        Some(UrlKind::Sqlite | UrlKind::Null) => {}
+        // The others need keys of a definitions file, and are refused here.
+        Some(UrlKind::Postgres | UrlKind::Kafka | UrlKind::File | UrlKind::Mailbox) | None => {
+            let target = endpoint(&args.target_url, TARGET, secrets)?;
+            Patience::Short.retry(async || Server::reach(&target).await.map_err(in_target)).await?;
+        }
     }
     let inquiry = Inquiry {
         source: SOURCE.into(),

@@ -319,6 +319,9 @@ pub struct Inspection {
     /// What does not follow from this source, each with its remedy.
     #[serde(default)]
     pub gaps: Vec<String>,
+    /// Why it cannot follow another database after a switchover, with the remedy.
+    #[serde(default)]
+    pub cannot_follow: Option<String>,
     /// What keeps the source from being captured at all.
     pub fault: Option<Fault>,
     /// Each as a pattern for just that table.

@@ -15,6 +15,43 @@ pub trait Secrets: Send + Sync {
     fn get(&self, name: &str) -> Result<String>;
 }
 
+/// What a URL leads to. Whoever connects matches every one, so a new kind cannot be taken for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum UrlKind {
+    Postgres,
+    MySql,
+    Sqlite,
+    Kafka,
+    File,
+    Mailbox,
+    Null,
+}
+
+#[derive(PartialEq)]
+enum Holds {
+    Tables,
+    Messages,
+    Neither,
+}
+
+impl UrlKind {
+    fn holds(self) -> Holds {
+        match self {
+            Self::Postgres | Self::MySql | Self::Sqlite => Holds::Tables,
+            Self::Kafka | Self::File => Holds::Messages,
+            Self::Mailbox | Self::Null => Holds::Neither,
+        }
+    }
+
+    /// Whether it is named by a file or folder in `--files-dir`.
+    fn is_among_files(self) -> bool {
+        match self {
+            Self::Sqlite | Self::File | Self::Mailbox => true,
+            Self::Postgres | Self::MySql | Self::Kafka | Self::Null => false,
+        }
+    }
+}
+
 /// Prints masked. It serializes in full, for the store: call [`Url::masked`] for replies.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
@@ -23,40 +60,37 @@ pub struct Url(String);
 impl Url {
     const LONGEST: usize = 4096;
 
-    pub fn scheme(&self) -> String {
-        self.0.split(':').next().unwrap_or_default().to_ascii_lowercase()
+    pub fn kind(&self) -> Option<UrlKind> {
+        Some(match self.0.split(':').next()?.to_ascii_lowercase().as_str() {
+            "postgres" | "postgresql" => UrlKind::Postgres,
+            "mysql" | "mariadb" => UrlKind::MySql,
+            "sqlite" => UrlKind::Sqlite,
+            "kafka" => UrlKind::Kafka,
+            "file" => UrlKind::File,
+            "mailbox" => UrlKind::Mailbox,
+            _ if self.0.eq_ignore_ascii_case("null:") => UrlKind::Null,
+            _ => return None,
+        })
     }
 
     pub fn is_postgres(&self) -> bool {
-        matches!(self.scheme().as_str(), "postgres" | "postgresql")
-    }
-
-    pub fn is_mysql(&self) -> bool {
-        matches!(self.scheme().as_str(), "mysql" | "mariadb")
-    }
-
-    pub fn is_sqlite(&self) -> bool {
-        self.scheme() == "sqlite"
-    }
-
-    pub fn is_database(&self) -> bool {
-        self.is_postgres() || self.is_mysql() || self.is_sqlite()
-    }
-
-    pub fn is_null(&self) -> bool {
-        self.0.eq_ignore_ascii_case("null:")
+        self.kind() == Some(UrlKind::Postgres)
     }
 
     pub fn is_kafka(&self) -> bool {
-        self.scheme() == "kafka"
-    }
-
-    pub fn is_file(&self) -> bool {
-        self.scheme() == "file"
+        self.kind() == Some(UrlKind::Kafka)
     }
 
     pub fn is_mailbox(&self) -> bool {
-        self.scheme() == "mailbox"
+        self.kind() == Some(UrlKind::Mailbox)
+    }
+
+    pub fn is_database(&self) -> bool {
+        self.kind().is_some_and(|kind| kind.holds() == Holds::Tables)
+    }
+
+    pub(crate) fn is_for_consumers(&self) -> bool {
+        self.kind().is_some_and(|kind| kind.holds() == Holds::Messages)
     }
 
     /// The folder of a well-formed `mailbox:` URL.
@@ -73,7 +107,7 @@ impl Url {
 
     /// That of a well-formed `file:`, `sqlite:` or `mailbox:` URL. It cannot lead out of the folder that it is in.
     pub fn file_name(&self) -> Option<&str> {
-        let name = self.0.split_once(':').filter(|_| self.is_file() || self.is_sqlite() || self.is_mailbox())?.1;
+        let name = self.0.split_once(':').filter(|_| self.kind().is_some_and(UrlKind::is_among_files))?.1;
         let is_plain = name.chars().all(|c| c.is_alphanumeric() || "._-".contains(c)) && !name.starts_with('.');
         (is_plain && (1..=200).contains(&name.len())).then_some(name)
     }

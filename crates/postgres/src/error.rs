@@ -49,6 +49,8 @@ impl DbError {
                 "A name or a value has no form in UTF-8, or in the destination's encoding. Give the destination the \
                  encoding UTF8, or correct it at the source; then run `millrace remove` and define the subscription again.",
             )
+        } else if self.is(INSUFFICIENT_PRIVILEGE) && self.message.ends_with("schema millrace") {
+            Fault::setup(cause, "Run GRANT USAGE, CREATE ON SCHEMA millrace TO Millrace's role.")
         } else if self.is(INSUFFICIENT_PRIVILEGE) {
             Fault::setup(cause, "Grant that to Millrace's role, or make it a member of the role that owns the object.")
         } else {

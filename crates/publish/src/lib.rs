@@ -9,7 +9,7 @@ mod publisher;
 mod saved;
 mod topics;
 
-use std::{path::Path, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use millrace_format::Records;
@@ -22,6 +22,7 @@ use millrace_schedule::Sink;
 
 pub use millrace_format::Author;
 
+use publisher::Publisher;
 use saved::{Entries, Updates};
 
 /// Where records go. As with a sink, dropping it at any point is as safe as a crash.
@@ -49,23 +50,15 @@ trait Outlet: Send {
 /// What one stream may have waiting for a broker, and its buffers.
 pub const STREAM_BYTES: usize = topics::QUEUED_BYTES + (6 << 20);
 
-pub fn connect(
-    author: Author,
-    installation: &Id,
-    epoch: u64,
-    files: &Path,
-    secrets: &Arc<dyn Secrets>,
-) -> Result<Box<dyn Sink>> {
-    let settings = &author.settings;
-    let outlet: Box<dyn Outlet> = match settings.url.file_name() {
-        Some(name) => Box::new(files::Files::new(files.join(name), &author)),
-        None => Box::new(topics::Topics::new(
-            Clients::of_definition(&settings.url, &settings.options, secrets)?,
-            installation,
-            &author,
-        )?),
-    };
-    Ok(Box::new(publisher::Publisher::new(author, epoch, outlet)))
+pub fn to_topics(author: Author, installation: &Id, epoch: u64, secrets: &Arc<dyn Secrets>) -> Result<Box<dyn Sink>> {
+    let clients = Clients::of_definition(&author.settings.url, &author.settings.options, secrets)?;
+    let topics = topics::Topics::new(clients, installation, &author)?;
+    Ok(Box::new(Publisher::new(author, epoch, Box::new(topics))))
+}
+
+pub fn to_files(author: Author, epoch: u64, folder: PathBuf) -> Box<dyn Sink> {
+    let files = files::Files::new(folder, &author);
+    Box::new(Publisher::new(author, epoch, Box::new(files)))
 }
 
 /// Debezium's topics could take no reply.

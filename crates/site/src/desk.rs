@@ -3,13 +3,13 @@
 use std::{path::PathBuf, sync::Arc};
 
 use millrace_mailbox::SiteTerms;
-use millrace_model::{Fault, Id, Result, Secrets, Url, schema::number_for};
+use millrace_model::{Fault, Id, Result, Secrets, Url, quote_literal, schema::number_for};
 use millrace_postgres::{Endpoint, Server, Target};
 use millrace_schedule::{Durability, Ledger, Sink, TargetStream};
 use millrace_tabular::Tabular;
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::triggers::{Dialect, literal};
+use crate::triggers::Engine;
 
 #[derive(Clone)]
 pub enum Database {
@@ -20,7 +20,7 @@ pub enum Database {
 pub(crate) struct Desk {
     pub sink: Box<dyn Sink>,
     pub ledger: Ledger,
-    pub dialect: Dialect,
+    pub engine: Engine,
     /// It stays the same when a subscription is defined again.
     pub stream: String,
     is_open: bool,
@@ -62,16 +62,16 @@ impl Desk {
             calls_procedures: false,
             link: None,
         };
-        let (sink, dialect): (Box<dyn Sink>, _) = match database {
+        let (sink, engine): (Box<dyn Sink>, _) = match database {
             Database::Sqlite(path) => {
-                (Box::new(Tabular::new(millrace_sqlite::open(path).await?, stream, epoch)), Dialect::Sqlite)
+                (Box::new(Tabular::new(millrace_sqlite::open(path).await?, stream, epoch)), Engine::Sqlite)
             }
             Database::Postgres(url, secrets) => {
                 let server = Server::reach(&Endpoint::new(url, secrets)?).await?;
-                (Box::new(Target::connect(server, stream, epoch).await?), Dialect::Postgres)
+                (Box::new(Target::connect(server, stream, epoch).await?), Engine::Postgres)
             }
         };
-        let mut desk = Self { sink, ledger: Ledger::default(), dialect, stream: id, is_open: false };
+        let mut desk = Self { sink, ledger: Ledger::default(), engine, stream: id, is_open: false };
         desk.claim().await.map(|()| desk)
     }
 
@@ -82,11 +82,11 @@ impl Desk {
     }
 
     pub(crate) async fn create_records(&mut self) -> Result<()> {
-        self.sink.query(self.dialect.records()).await.map(drop)
+        self.sink.query(self.engine.records()).await.map(drop)
     }
 
     pub(crate) async fn has_changes(&mut self) -> Result<bool> {
-        let found = self.sink.query(&format!("SELECT 1 FROM {} LIMIT 1", self.dialect.table("site_changes"))).await?;
+        let found = self.sink.query(&format!("SELECT 1 FROM {} LIMIT 1", self.engine.table("site_changes"))).await?;
         self.sink.roll_back().await.map(|()| !found.is_empty())
     }
 
@@ -95,12 +95,12 @@ impl Desk {
         if std::mem::replace(&mut self.is_open, true) {
             return Ok(false);
         }
-        self.sink.query(self.dialect.applying(true)).await.map(|_| true)
+        self.sink.query(self.engine.applying(true)).await.map(|_| true)
     }
 
     pub(crate) async fn commit(&mut self) -> Result<()> {
         self.is_open = false;
-        self.sink.query(self.dialect.applying(false)).await?;
+        self.sink.query(self.engine.applying(false)).await?;
         self.sink.commit(&self.ledger, Durability::Now).await.map(|()| self.ledger.saved())
     }
 
@@ -111,7 +111,7 @@ impl Desk {
     }
 
     fn of_kind(&self, kind: &str) -> String {
-        format!("{} WHERE stream = '{}' AND kind = '{kind}'", self.dialect.table("site"), self.stream)
+        format!("{} WHERE stream = '{}' AND kind = '{kind}'", self.engine.table("site"), self.stream)
     }
 
     async fn bodies<T: DeserializeOwned>(&mut self, rows: String) -> Result<Vec<T>> {
@@ -124,7 +124,7 @@ impl Desk {
     }
 
     pub(crate) async fn read_one<T: DeserializeOwned>(&mut self, kind: &str, key: &str) -> Result<Option<T>> {
-        Ok(self.bodies(format!("{} AND name = {}", self.of_kind(kind), literal(key))).await?.pop())
+        Ok(self.bodies(format!("{} AND name = {}", self.of_kind(kind), quote_literal(key))).await?.pop())
     }
 
     pub(crate) async fn clear(&mut self, kind: &str) -> Result<()> {
@@ -137,15 +137,18 @@ impl Desk {
         kind: &str,
         records: impl IntoIterator<Item = (String, Option<T>)>,
     ) -> Result<()> {
-        let (mut records, table) = (records.into_iter().peekable(), self.dialect.table("site"));
+        let (mut records, table) = (records.into_iter().peekable(), self.engine.table("site"));
         while records.peek().is_some() {
             let (mut rows, mut gone) = (Vec::new(), Vec::new());
             for (key, body) in records.by_ref().take(200) {
                 match body.map(|body| serde_json::to_string(&body).expect("records have only plain keys")) {
-                    Some(json) => {
-                        rows.push(format!("('{}', '{kind}', {}, {})", self.stream, literal(&key), literal(&json)))
-                    }
-                    None => gone.push(literal(&key)),
+                    Some(json) => rows.push(format!(
+                        "('{}', '{kind}', {}, {})",
+                        self.stream,
+                        quote_literal(&key),
+                        quote_literal(&json)
+                    )),
+                    None => gone.push(quote_literal(&key)),
                 }
             }
             if !gone.is_empty() {

@@ -136,7 +136,11 @@ impl Records {
         let changes: Vec<_> = changes.into_iter().filter(|own| !own.is_derived).collect();
         let Some(number) = changes.first().map(|first| first.number) else { return Ok(None) };
         let said: Vec<_> = changes.iter().take(20).map(|own| said(self.outlines.get(&own.table), own)).collect();
-        let note = format!("change {number} is rejected and taken back: {} ({})", printable(reason), said[0]);
+        let what = match changes.len() {
+            1 => said[0].clone(),
+            count => format!("one of a transaction's {count} changes, which `millrace remote status` lists"),
+        };
+        let note = format!("change {number} is rejected and taken back: {} ({what})", printable(reason));
         let rejected = Rejected { number, reason: printable(reason), said, changes };
         desk.write("rejected", [(number.to_string(), Some(rejected))]).await.map(|()| Some(note))
     }
@@ -162,7 +166,7 @@ impl Records {
 
     /// Takes over what the triggers have recorded. No application is writing, so all of that is committed.
     pub(crate) async fn seal(&mut self, desk: &mut Desk, notes: &mut Vec<String>) -> Result<()> {
-        let rows = format!("{} WHERE stream = '{}'", desk.dialect.table("site_changes"), desk.stream);
+        let rows = format!("{} WHERE stream = '{}'", desk.engine.table("site_changes"), desk.stream);
         let found = desk
             .sink
             .query(&format!("SELECT table_id, old_row, new_row, unit, is_derived FROM {rows} ORDER BY number"))
@@ -177,7 +181,7 @@ impl Records {
         for (at, row) in found.iter().enumerate() {
             let Some(outline) = row[0].parse().ok().and_then(|id| self.outlines.get(&id)) else { continue };
             let image = |json: &String| {
-                (!json.is_empty()).then(|| serde_json::from_str(json).map(|own| desk.dialect.image(outline, own)))
+                (!json.is_empty()).then(|| serde_json::from_str(json).map(|own| desk.engine.image(outline, own)))
             };
             let [old, new] = [&row[1], &row[2]].map(|json| image(json).transpose().map_err(|_| unreadable()));
             let change = SiteChange {

@@ -14,7 +14,7 @@ use crate::{
     desk::Desk,
     pending::{Edit, apart},
     records::Records,
-    triggers::Dialect,
+    triggers::Engine,
 };
 
 /// Why a call was not made. The transaction is then rolled back.
@@ -75,7 +75,7 @@ impl Replay {
     }
 
     async fn drop_triggers(&mut self) -> Result<()> {
-        for statement in self.desk.sink.query(&self.desk.dialect.find_triggers(&self.desk.stream)).await?.concat() {
+        for statement in self.desk.sink.query(&self.desk.engine.find_triggers(&self.desk.stream)).await?.concat() {
             self.desk.sink.query(&statement).await?;
         }
         Ok(())
@@ -83,7 +83,7 @@ impl Replay {
 
     /// SQLite's name each column, and so would stand in the way of a schema change. They also slow a load down.
     async fn lift_triggers(&mut self, is_reshaping: bool) -> Result<()> {
-        let is_sqlite = self.desk.dialect == Dialect::Sqlite;
+        let is_sqlite = self.desk.engine == Engine::Sqlite;
         if is_sqlite && !self.lacks_triggers {
             self.drop_triggers().await?;
         }
@@ -93,15 +93,15 @@ impl Replay {
 
     async fn make_triggers(&mut self) -> Result<()> {
         self.drop_triggers().await?;
-        let (Desk { sink, ledger, dialect, stream, .. }, Records { state, outlines, .. }) =
+        let (Desk { sink, ledger, engine, stream, .. }, Records { state, outlines, .. }) =
             (&mut self.desk, &self.records);
         for outline in outlines.values().filter(|own| state.terms.upload.takes(&own.table)) {
-            let present = sink.query(&dialect.find_columns(outline)).await?.concat();
+            let present = sink.query(&engine.find_columns(outline)).await?.concat();
             if outline.key().all(|own| present.contains(&own.name)) {
                 let is_partitioned = ledger.tables().any(|own| own.table.ancestors.contains(&outline.table.name));
-                sink.query(&dialect.triggers(stream, outline, &present, is_partitioned)).await?;
+                sink.query(&engine.triggers(stream, outline, &present, is_partitioned)).await?;
                 let range = state.ranges.iter().find(|range| range.table == outline.table.id);
-                if let Some(sql) = range.and_then(|range| dialect.set_range(outline, range)) {
+                if let Some(sql) = range.and_then(|range| engine.set_range(outline, range)) {
                     sink.query(&sql).await?;
                 }
             }

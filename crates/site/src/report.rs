@@ -38,7 +38,7 @@ impl StreamReport {
     pub(crate) async fn read(desk: &mut Desk, address: &Address) -> Result<Self> {
         let (state, mut rejected) = (State::read(desk).await?, desk.read::<Rejected>("rejected").await?);
         let recorded =
-            format!("SELECT count(*) FROM {} WHERE stream = '{}'", desk.dialect.table("site_changes"), desk.stream);
+            format!("SELECT count(*) FROM {} WHERE stream = '{}'", desk.engine.table("site_changes"), desk.stream);
         let unsealed: u64 = desk.sink.query(&recorded).await?.concat().concat().parse().unwrap_or_default();
         desk.sink.roll_back().await?;
         rejected.sort_by_key(|own| own.number);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use millrace_model::{
-    quote_identifier,
+    quote_identifier, quote_literal,
     site::{Image, KeyRange},
 };
 use millrace_rules::{Outline, OutlineColumn};
@@ -19,13 +19,9 @@ const SQLITE_RECORDS: &str = "
     INSERT INTO millrace_site_flags SELECT 0 WHERE NOT EXISTS (SELECT 1 FROM millrace_site_flags)";
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Dialect {
+pub(crate) enum Engine {
     Sqlite,
     Postgres,
-}
-
-pub(crate) fn literal(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
 }
 
 /// The row `of` as JSON, with `key` in place of its single key if that is given.
@@ -39,7 +35,7 @@ fn sqlite_image(columns: &[&OutlineColumn], of: &str, key: Option<&str>) -> Stri
             // A cast would round it.
             _ => format!("CASE typeof({value}) WHEN 'real' THEN quote({value}) ELSE CAST({value} AS TEXT) END"),
         };
-        format!("({}, {text})", literal(&column.name))
+        format!("({}, {text})", quote_literal(&column.name))
     };
     format!(
         "(SELECT json_group_object(column1, column2) FROM (VALUES {}))",
@@ -59,7 +55,8 @@ fn sqlite_insert(
         return record(&sqlite_image(columns, "NEW", None));
     };
     let (name, key) = (flat_name(&outline.shape.name), quote_identifier(&key.name));
-    let lacking = format!("millrace_keys WHERE table_name = {} AND (SELECT lacks_key FROM {write})", literal(&name));
+    let lacking =
+        format!("millrace_keys WHERE table_name = {} AND (SELECT lacks_key FROM {write})", quote_literal(&name));
     let given = format!("coalesce((SELECT next FROM {lacking}), NEW.{key})");
     format!(
         "SELECT RAISE(ABORT, 'this site has used up its keys for the table') FROM {lacking} AND next > last;
@@ -69,7 +66,7 @@ fn sqlite_insert(
          UPDATE millrace_keys SET next = {given} + 1 WHERE table_name = {} AND {given} BETWEEN next AND last",
         record(&sqlite_image(columns, "NEW", Some(&given))),
         quote_identifier(&name),
-        literal(&name)
+        quote_literal(&name)
     )
 }
 
@@ -140,7 +137,7 @@ fn postgres_triggers(stream: &str, outline: &Outline, is_partitioned: bool) -> S
     rows.chain([wait]).map(|rest| format!("CREATE TRIGGER _millrace_{stream}_{rest};")).collect()
 }
 
-impl Dialect {
+impl Engine {
     pub(crate) fn table(self, name: &str) -> String {
         format!("millrace{}{name}", if self == Self::Sqlite { '_' } else { '.' })
     }
@@ -176,10 +173,10 @@ impl Dialect {
         match self {
             Self::Sqlite => format!(
                 "SELECT c.name FROM sqlite_schema t, pragma_table_info(t.name) c WHERE t.type = 'table' AND t.name = {} COLLATE NOCASE",
-                literal(&flat_name(name))
+                quote_literal(&flat_name(name))
             ),
             Self::Postgres => {
-                format!("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass({})", literal(&name.sql()))
+                format!("SELECT attname FROM pg_attribute WHERE attrelid = to_regclass({})", quote_literal(&name.sql()))
             }
         }
     }
@@ -198,14 +195,14 @@ impl Dialect {
             Self::Sqlite => format!(
                 "INSERT INTO millrace_keys SELECT {}, {first}, {last}, max({next}, coalesce(max({key}) + 1, 0)) FROM {} WHERE {key} BETWEEN {first} AND {last}
                  ON CONFLICT (table_name) DO UPDATE SET first = {first}, last = {last}, next = max(excluded.next, iif(first = {first}, next, 0))",
-                literal(&flat_name(name)),
+                quote_literal(&flat_name(name)),
                 quote_identifier(&flat_name(name)),
                 key = quote_identifier(key)
             ),
             Self::Postgres => format!(
                 "SELECT millrace.set_key_range({}, {}, {first}, {last}, {next}, {})",
-                literal(&name.sql()),
-                literal(key),
+                quote_literal(&name.sql()),
+                quote_literal(key),
                 outline.table.binding.as_ref().is_some_and(|own| own.reshapes())
             ),
         })

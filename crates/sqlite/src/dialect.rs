@@ -1,6 +1,6 @@
 //! SQLite's SQL and its type map. No I/O.
 
-use millrace_model::quote_identifier;
+use millrace_model::{quote_identifier, quote_literal};
 use millrace_tabular::{Cell, Column, Declared, Dialect, Holds, Source, Syntax, Table, Wanted};
 use sqlparser::{
     dialect::SQLiteDialect,
@@ -47,7 +47,7 @@ impl Dialect for Sqlite {
         out.push_str(&match value {
             Cell::Null => "NULL".into(),
             Cell::Float(number) if number.is_infinite() => format!("{}e999", number.signum()),
-            Cell::Text(text) => format!("'{}'", text.replace('\'', "''")),
+            Cell::Text(text) => quote_literal(text),
             Cell::Bytes(bytes) => format!("X'{}'", hex::encode(bytes)),
             Cell::Int(_) | Cell::Float(_) | Cell::Decimal(_) => value.show(),
         });

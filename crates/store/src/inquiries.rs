@@ -1,12 +1,15 @@
 //! Control's questions about a source or a destination, for the one service that holds its secrets.
 
-use std::time::{Duration, Instant};
+use std::{
+    convert::Infallible,
+    time::{Duration, Instant},
+};
 
 use millrace_model::Result;
 use serde::{Serialize, de::DeserializeOwned};
 use uuid::Uuid;
 
-use crate::{InTime, Service, Store, decode, encode};
+use crate::{InTime, Node, Plan, Service, Store, decode, encode};
 
 impl Store {
     /// `None` if no instance takes the question, or none answers in time.
@@ -35,7 +38,7 @@ impl Store {
     }
 
     /// `None` if another instance was quicker.
-    pub async fn take_inquiry<Q: DeserializeOwned>(&self, id: Uuid) -> Result<Option<Q>> {
+    async fn take_inquiry<Q: DeserializeOwned>(&self, id: Uuid) -> Result<Option<Q>> {
         let query = sqlx::query_scalar(
             "UPDATE inquiries SET taken = true WHERE id = $1 AND NOT taken RETURNING question::text",
         );
@@ -44,8 +47,35 @@ impl Store {
         question.as_deref().map(decode).transpose()
     }
 
-    pub async fn answer_inquiry(&self, id: Uuid, answer: &impl Serialize) -> Result<()> {
+    async fn answer_inquiry(&self, id: Uuid, answer: &impl Serialize) -> Result<()> {
         let query = sqlx::query("UPDATE inquiries SET answer = $2::jsonb WHERE id = $1").bind(id).bind(encode(answer));
         query.execute(&self.pool()).in_time(self, "write to the store").await.map(drop)
+    }
+}
+
+impl Node {
+    /// Answers those that `own` picks, side by side.
+    pub async fn answer_inquiries<Q, F>(
+        &self,
+        own: impl Fn(&Plan) -> Vec<Uuid>,
+        answer: impl Fn(Node, Q) -> F + Clone + Send + 'static,
+    ) -> Infallible
+    where
+        Q: DeserializeOwned + Send,
+        F: Future<Output: Serialize + Send + Sync> + Send,
+    {
+        let mut plan = self.plan();
+        loop {
+            for id in own(&plan) {
+                let (node, answer) = (self.clone(), answer.clone());
+                // If the store fails meanwhile, control stops waiting by itself.
+                tokio::spawn(async move {
+                    let Some(question) = node.store.take_inquiry(id).await? else { return Ok(()) };
+                    let answering = answer(node.clone(), question);
+                    node.store.answer_inquiry(id, &answering.await).await
+                });
+            }
+            plan = self.plan_after(&plan).await;
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The sink for databases other than PostgreSQL. A [`Driver`] and its [`Dialect`] are all that differ between them.
+//! The sink for databases other than PostgreSQL. A [`Driver`] and its [`Dialect`] are all that it needs of each.
 //!
 //! Invariant: rows and the done row commit together, on condition that the done row still has this epoch
 //! and the sequence that this sink last saw.

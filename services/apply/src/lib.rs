@@ -8,6 +8,7 @@ mod mailbox;
 mod null;
 mod progress;
 mod reporter;
+mod sinks;
 mod worker;
 
 use std::{convert::Infallible, sync::Arc};

@@ -3,78 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use millrace_model::{
-    Fault, Result,
-    definitions::{DdlRules, LoadMode, Mode},
-    report::StreamReport,
-};
-use millrace_postgres::{Endpoint, Server, Target};
-use millrace_publish::Author;
+use millrace_model::{Fault, Result, Severity, definitions::LoadMode, report::StreamReport};
 use millrace_queue::{Queues, complete};
-use millrace_schedule::{Sink, TargetStream, Terms, peer::Link};
-use millrace_store::{Lease, Node, StreamPlan};
-use millrace_tabular::Tabular;
+use millrace_schedule::Terms;
+use millrace_store::{Lease, Node};
 
 use crate::{
     delivery::Delivery,
-    mailbox::{Office, Recorder},
-    null::Null,
+    mailbox::{MailboxSink, Office},
     reporter::Reporter,
+    sinks::{connect, is_relayed},
 };
-
-fn is_relayed(node: &Node, stream: &StreamPlan) -> bool {
-    node.plan().capture(&stream.capture).is_some_and(|source| source.settings.url.is_kafka())
-}
-
-async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> Result<Box<dyn Sink>> {
-    // A mailbox comes here only to be released.
-    if stream.settings.url.is_null() || stream.shaping.dry_run || stream.settings.url.is_mailbox() {
-        return Ok(Box::new(Null::new(lease.clone())));
-    }
-    if stream.settings.is_for_consumers() {
-        let (subscription, destination) = (stream.subscription.clone(), stream.destination.clone());
-        let author = Author { subscription, destination, stream: stream.id.clone(), settings: stream.settings.clone() };
-        return millrace_publish::connect(author, &node.store.installation.0, lease.epoch, &node.files, &node.secrets);
-    }
-    connect_database(node, stream, lease.epoch).await
-}
-
-fn link(node: &Node, stream: &StreamPlan) -> Option<Link> {
-    let ((from, to), plan) = (stream.members()?, node.plan());
-    // Only a stream that is ending may find none, and that writes no signal.
-    let objects = plan.capture_of(&to.source).map(|capture| node.store.installation.source_objects(&capture.id));
-    Some(Link { from: from.clone(), to: to.clone(), objects: objects.unwrap_or_default() })
-}
-
-pub(crate) async fn connect_database(node: &Node, stream: &StreamPlan, epoch: u64) -> Result<Box<dyn Sink>> {
-    // Whoever may write the signal table can describe any schema anyway.
-    let own_role = node.plan().capture(&stream.capture).and_then(|source| source.settings.url.user());
-    let identity = TargetStream {
-        trusted_owners: stream.settings.trusted_owners.iter().cloned().chain(own_role).collect(),
-        installation: node.store.installation.0.clone(),
-        id: stream.id.clone(),
-        name: stream.name(),
-        selection: stream.selection.clone(),
-        rules: DdlRules::new(stream.settings.ddl, &stream.shaping.rules),
-        origin: stream.shaping.origin.clone(),
-        relayed: is_relayed(node, stream),
-        reverses: stream.orders.reverses,
-        agents: stream.settings.agents.get(),
-        fires_triggers: stream.settings.fire_triggers,
-        calls_procedures: stream.shaping.has_mode(|mode| mode == Mode::Procedure),
-        link: link(node, stream),
-    };
-    let url = &stream.settings.url;
-    let driver = if url.is_mysql() {
-        millrace_mysql::connect(url, &*node.secrets).await?
-    } else if let Some(name) = url.file_name() {
-        millrace_sqlite::open(&node.files.join(name)).await?
-    } else {
-        let server = Server::reach(&Endpoint::new(url, &node.secrets)?).await?;
-        return Ok(Box::new(Target::connect(server, identity, epoch).await?));
-    };
-    Ok(Box::new(Tabular::new(driver, identity, epoch)))
-}
 
 pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
     let Some(stream) = node.plan().stream(&lease.work).cloned() else { return Ok(()) };
@@ -88,7 +27,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     let office =
         (stream.settings.url.is_mailbox() && !stream.shaping.dry_run).then(|| Office::new(&node, &stream, &lease));
     let mut sink = match &office {
-        Some(office) => Box::new(Recorder::new(office.clone(), stream.settings.upload.is_on())),
+        Some(office) => Box::new(MailboxSink::new(office.clone(), stream.settings.upload.is_on())),
         None => connect(&node, &stream, &lease).await?,
     };
     let mut ledger = sink.claim().await?;
@@ -139,9 +78,9 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
 
 /// What is harmless at a replica would reach every member of a peer group.
 fn with_caution(mut fault: Fault) -> Fault {
-    if ["drop", "Alter", "match", "by hand"].iter().any(|word| fault.remedy.contains(word)) {
+    if fault.severity == Severity::Blocked {
         fault.remedy +=
-            " To alter only that member, first run `SET millrace.only_here = on`; otherwise the others follow.";
+            " If you change that member's schema, first run `SET millrace.only_here = on`, or the others follow.";
     }
     fault
 }

@@ -3,12 +3,12 @@
 use std::{convert::Infallible, sync::Arc};
 
 use millrace_model::{
-    Fault, Result, Secrets, definitions, printable,
+    Result, Secrets, definitions, printable,
     report::{Inquiry, Inspection},
 };
 use millrace_postgres::source::Step;
 use millrace_queue::Queues;
-use millrace_store::{CapturePlan, Node, Store};
+use millrace_store::{CapturePlan, Node, Plan, Store};
 
 use crate::{connect, state::Checkpoint};
 
@@ -60,7 +60,15 @@ async fn look(inquiry: &Inquiry, secrets: &Arc<dyn Secrets>) -> Result<Inspectio
             "the values of these sequences do not follow: {names}. Grant SELECT on them to Millrace's role."
         ))
     }));
-    Ok(Inspection { changes, findings: layout.findings, misfits: layout.misfits, gaps, ..Inspection::default() })
+    let cannot_follow = source.fires_for_applied_rows(&layout).await?;
+    Ok(Inspection {
+        changes,
+        findings: layout.findings,
+        misfits: layout.misfits,
+        gaps,
+        cannot_follow,
+        ..Inspection::default()
+    })
 }
 
 /// Whether `settings` lead to another database than the one that `capture` has been reading.
@@ -79,27 +87,21 @@ pub async fn other_database(
 
 async fn queue_risks(node: &Node, queues: &dyn Queues, source: &str) -> Vec<String> {
     let plan = node.plan();
-    let Some(own) = plan.captures.iter().find(|capture| capture.source == source && !capture.ending) else {
+    let Some(own) = plan.capture_of(source) else {
         return Vec::new();
     };
     queues.risks(&own.log_queue(&node.store.installation)).await.unwrap_or_else(|fault| vec![fault.to_string()])
 }
 
+async fn answer(node: Node, queues: Arc<dyn Queues>, inquiry: Inquiry) -> Inspection {
+    let mut inspection = inspect(&inquiry, &node.secrets).await;
+    inspection.gaps.extend(queue_risks(&node, &*queues, &inquiry.source).await);
+    inspection
+}
+
 pub(crate) async fn answer_inquiries(node: Node, queues: Arc<dyn Queues>) -> Infallible {
-    let mut plan = node.plan();
-    loop {
-        for &(id, _) in plan.inquiries.iter().filter(|(_, source)| node.scope.has_source(source)) {
-            let (node, queues) = (node.clone(), queues.clone());
-            // If the store fails meanwhile, control stops waiting by itself.
-            tokio::spawn(async move {
-                if let Some(inquiry) = node.store.take_inquiry(id).await? {
-                    let mut inspection = inspect(&inquiry, &node.secrets).await;
-                    inspection.gaps.extend(queue_risks(&node, &*queues, &inquiry.source).await);
-                    node.store.answer_inquiry(id, &inspection).await?;
-                }
-                Ok::<(), Fault>(())
-            });
-        }
-        plan = node.plan_after(&plan).await;
-    }
+    let own = |plan: &Plan| {
+        plan.inquiries.iter().filter(|(_, source)| node.scope.has_source(source)).map(|(id, _)| *id).collect()
+    };
+    node.answer_inquiries(own, move |node, inquiry| answer(node, queues.clone(), inquiry)).await
 }

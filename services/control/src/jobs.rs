@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use millrace_model::{
-    Fault, Id,
+    Fault, Id, Pause,
     api::{Job, JobResult, JobState, State},
     compare::Compared,
 };
@@ -18,7 +18,7 @@ use crate::{
     switchover,
 };
 
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const FIRST_PAUSE: Pause = Pause::from_millis(10, 100);
 
 fn caught_up(view: &View<'_>, marker: u64) -> Standing {
     if view.state().needs_a_person() {
@@ -271,8 +271,7 @@ impl Control {
             if state != JobState::Running || asked.elapsed() >= patience {
                 return Ok(job);
             }
-            tokio::time::sleep(pause.min(patience.saturating_sub(asked.elapsed()))).await;
-            pause = (pause + pause / 4).min(Duration::from_millis(100));
+            tokio::time::sleep(pause.take().min(patience.saturating_sub(asked.elapsed()))).await;
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Owns definitions and operators' commands, and watches over the streams. It only writes to the store, so data flows without it.
+//! Owns definitions and operators' commands, and watches over the streams. Data flows without it, except to and from
+//! the sites that sync through its API.
 
 mod api;
 mod check;
@@ -20,6 +21,8 @@ mod sites;
 mod status;
 mod switchover;
 
+use std::convert::Infallible;
+
 use millrace_model::Fault;
 use millrace_store::{Act, Edit, Store};
 
@@ -27,6 +30,12 @@ pub use api::{Access, Mailboxes, guarded};
 pub use error::Error;
 pub use log::OpenQueues;
 pub use monitor::{Monitoring, Thresholds, Webhook};
+
+/// What control does unasked. [`Control::routes`] has the rest.
+pub async fn serve(control: Control, monitoring: Monitoring) -> Infallible {
+    let (never, ()) = tokio::join!(control.clone().monitor(monitoring), control.drive_switchovers());
+    never
+}
 
 #[derive(Clone)]
 pub struct Control {

@@ -23,7 +23,7 @@ use millrace_queue::Queues;
 use millrace_rules::Consolidator;
 use millrace_store::{CapturePlan, Node, Plan, Service, StreamPlan, Work, supervise};
 
-pub use output::Outlet;
+pub use output::Recipient;
 pub use routing::{Checkpoint, Routing};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {

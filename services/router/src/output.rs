@@ -8,7 +8,7 @@ use millrace_wire::{Framer, Sealed};
 use serde::{Deserialize, Serialize};
 
 /// What the router is told of a stream.
-pub struct Outlet {
+pub struct Recipient {
     pub id: Id,
     pub masker: Option<Masker>,
     pub cap: Size,
@@ -25,7 +25,7 @@ pub struct Numbered {
 }
 
 pub struct Output {
-    pub outlet: Outlet,
+    pub recipient: Recipient,
     pub sequence: u64,
     /// The commit time of the first transaction numbered since this was last taken, and how many there are.
     pub first_committed_at: Option<i64>,
@@ -45,11 +45,11 @@ pub struct Output {
 }
 
 impl Output {
-    pub(crate) fn new(outlet: Outlet, epoch: u64, Numbered { sequence, position, reserved }: Numbered) -> Self {
+    pub(crate) fn new(recipient: Recipient, epoch: u64, Numbered { sequence, position, reserved }: Numbered) -> Self {
         let (first_committed_at, transactions, dropped, passage, numbered) = Default::default();
-        let (framer, allowance) = (Framer::relaying(epoch, position), outlet.cap.0);
+        let (framer, allowance) = (Framer::relaying(epoch, position), recipient.cap.0);
         Self {
-            outlet,
+            recipient,
             sequence,
             first_committed_at,
             transactions,
@@ -69,7 +69,7 @@ impl Output {
 
     /// So many of the bytes that have been taken from it await delivery.
     pub fn set_backlog(&mut self, bytes: u64) {
-        self.allowance = self.framer.bytes().saturating_add(self.outlet.cap.0.saturating_sub(bytes));
+        self.allowance = self.framer.bytes().saturating_add(self.recipient.cap.0.saturating_sub(bytes));
     }
 
     pub(crate) fn take_growth(&mut self) -> u64 {
@@ -107,7 +107,7 @@ impl Output {
         if self.framer.is_discarding() && self.dropped.replace(header.position) != Some(self.framer.position()) {
             self.framer.abandon();
             self.framer.begin(Header { sequence: 0, ..header });
-            self.framer.signal(&Signal::Break(Backlog::overflow(self.outlet.cap)));
+            self.framer.signal(&Signal::Break(Backlog::overflow(self.recipient.cap)));
         }
         self.framer.commit();
         if self.numbered {

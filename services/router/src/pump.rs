@@ -137,9 +137,9 @@ impl<'a> Pump<'a> {
 
     async fn measure_backlogs(&mut self) -> Result<()> {
         for (output, backlog) in self.routing.outputs.iter_mut().zip(&mut self.backlogs) {
-            let position = || self.delivered.of(&output.outlet.id).1;
+            let position = || self.delivered.of(&output.recipient.id).1;
             // No transaction is dropped on old news.
-            if backlog.bytes_after(position()) + ROUND_BYTES as u64 > output.outlet.cap.0 / 2 {
+            if backlog.bytes_after(position()) + ROUND_BYTES as u64 > output.recipient.cap.0 / 2 {
                 self.delivered.refresh().await?;
             }
             backlog.forget(position());
@@ -153,7 +153,7 @@ impl<'a> Pump<'a> {
         if self.routing.routed.is_empty() {
             return Ok(());
         }
-        let ids: Vec<&Id> = self.routing.outputs.iter().map(|output| &output.outlet.id).collect();
+        let ids: Vec<&Id> = self.routing.outputs.iter().map(|output| &output.recipient.id).collect();
         let names: Vec<String> = ids.iter().filter_map(|id| Some(self.plan.stream(id)?.name())).collect();
         for routed in std::mem::take(&mut self.routing.routed).chunks(1000) {
             let events = routed.iter().flat_map(|routed| routed.events(&names));

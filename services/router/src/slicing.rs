@@ -15,9 +15,9 @@ pub(crate) fn keeping(route: &Route) -> Option<&Keeping> {
 
 pub(crate) fn slicer(route: &Route, outputs: &[Output]) -> Option<Slicer> {
     let slicing = route.slicing.as_ref()?;
-    let takers = outputs.iter().enumerate().filter(|(_, output)| route.streams.contains(&output.outlet.id));
+    let takers = outputs.iter().enumerate().filter(|(_, output)| route.streams.contains(&output.recipient.id));
     let takers =
-        takers.map(|(index, own)| (index, slicing.subscribers.get(&own.outlet.id).map_or(&[][..], Vec::as_slice)));
+        takers.map(|(index, own)| (index, slicing.subscribers.get(&own.recipient.id).map_or(&[][..], Vec::as_slice)));
     Some(Slicer::new(&route.tables, slicing, takers))
 }
 

@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, watch};
 use crate::{
     checkpoints::{Delivered, Durable, keep_checkpoint, sweep},
     clear,
-    output::Outlet,
+    output::Recipient,
     pump::Pump,
     routing::{Checkpoint, Routing},
     shelf::StoredShelf,
@@ -42,7 +42,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     let checkpoint: Checkpoint = lease.checkpoint().await?.unwrap_or_default();
     let routes: Vec<Route> = lease.tables().await?.unwrap_or_default();
     // A key that cannot be read fails its rule, and so stops only its own streams.
-    let keyed = streams.iter().map(|stream| Outlet {
+    let keyed = streams.iter().map(|stream| Recipient {
         id: stream.id.clone(),
         masker: Masker::open(&stream.shaping, &*node.secrets).ok().flatten(),
         cap: stream.settings.max_backlog.0,

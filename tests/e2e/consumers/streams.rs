@@ -203,4 +203,14 @@ fn keys_that_do_not_fit_a_destination_are_refused_and_its_secrets_stay_hidden() 
     let export = pair.millrace.ok(&["export"]);
     assert!(!(export.clone() + &pair.millrace.log()).contains("hush"));
     pair.millrace.define(&export, &[]).expect(0, &["No definition changes"]);
+
+    // The second is another name for a setting that Millrace makes itself.
+    for (options, said) in [
+        ("'transaction.timeout.ms' = 1000000", "transaction.max.timeout.ms"),
+        ("'delivery.timeout.ms' = 1000000", "message.timeout.ms"),
+    ] {
+        let keys = format!("options = {{ {options} }}");
+        pair.millrace.define(&definitions(&pair.source, &keys, "load = 'none'"), &[]).expect(0, &[]);
+        until(said, || pair.millrace.stream(STREAM)["error"].as_str().is_some_and(|error| error.contains(said)));
+    }
 }

@@ -96,6 +96,8 @@ fn mirror_needs_a_store_and_a_sound_url_and_refuses_tables_without_transactions(
     };
     mirror(&target.url(), &[]).expect(2, &["--store"]);
     mirror(&format!("{}?ssl=true", target.url()), &["--store", &store]).expect(3, &["ssl-mode"]);
+    // This server offers no TLS.
+    mirror(&format!("{}?ssl-ca=ca.crt", target.url()), &["--store", &store]).expect(3, &["TLS"]);
     mirror("sqlite:../up.db", &["--store", &store]).expect(2, &["--files-dir"]);
     let refused = mirror(&target.url().replace("root", "root:hunter2"), &["--store", &store]);
     refused.expect(3, &["Access denied"]);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use millrace_model::{Lsn, Position, Route, definitions::Size};
-use millrace_router::{Checkpoint, Outlet, Routing};
+use millrace_router::{Checkpoint, Recipient, Routing};
 use millrace_wire::Framer;
 
 use super::{History, Luck, Queue, Reading, STREAMS};
@@ -81,8 +81,9 @@ impl Router {
     pub(crate) fn start(store: &mut Store, history: &History) -> Self {
         store.router.0 += 1;
         let (epoch, (checkpoint, routes)) = &store.router;
-        let outlets = history.streams.iter().map(|id| Outlet { id: id.clone(), masker: None, cap: Size(u64::MAX) });
-        let routing = Routing::new(*epoch, checkpoint, routes.clone(), outlets);
+        let recipients =
+            history.streams.iter().map(|id| Recipient { id: id.clone(), masker: None, cap: Size(u64::MAX) });
+        let routing = Routing::new(*epoch, checkpoint, routes.clone(), recipients);
         Self { epoch: *epoch, reading: Reading::new(checkpoint.cursor), routing, unsent: Default::default() }
     }
 

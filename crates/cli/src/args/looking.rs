@@ -5,6 +5,8 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use millrace_model::{Pattern, audit::AuditKind};
 
+use super::values::{duration, kind, period, size};
+
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum LogFormatName {
     Text,
@@ -87,23 +89,4 @@ pub(crate) struct HistoryArgs {
     /// Merge samples into about so many for each stream [default: 240]
     #[arg(long, value_name = "N")]
     pub points: Option<u64>,
-}
-
-/// A bare number is seconds, as in `--timeout`.
-fn duration(text: &str) -> Result<Duration, &'static str> {
-    const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-    let duration = super::seconds(text).or_else(|_| humantime::parse_duration(text));
-    duration.map(|duration| duration.min(A_CENTURY)).map_err(|_| "write a duration such as 30s, 5m or 7d")
-}
-
-fn period(text: &str) -> Result<Duration, &'static str> {
-    Some(duration(text)?).filter(|period| period.as_secs() >= 1).ok_or("write 1s or more")
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    text.trim().parse::<bytesize::ByteSize>().map(|size| size.0).map_err(|_| "write a size such as 500MB")
-}
-
-fn kind(text: &str) -> Result<AuditKind, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "write state, definition, command, alert or transaction")
 }

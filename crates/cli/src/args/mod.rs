@@ -2,11 +2,14 @@
 
 mod looking;
 mod remote;
+mod values;
 
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use millrace_model::{After, Budget, Pattern, definitions::Ddl};
+
+use values::{ddl, duration, key, memory_limit, topic_prefix};
 
 pub(crate) use looking::{AuditArgs, HistoryArgs, LogArgs, LogFormatName, MonitorArgs};
 pub(crate) use remote::{RejectedArgs, Remote, SiteArgs, SyncArgs};
@@ -92,7 +95,7 @@ pub(crate) enum Operate {
     /// Show a line for each stream
     Status {
         /// Keep showing it, every so many seconds [default: 1]
-        #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "1", value_parser = seconds)]
+        #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "1", value_parser = duration)]
         watch: Option<Duration>,
     },
     /// Show the transactions in a source's or a stream's queue
@@ -105,7 +108,7 @@ pub(crate) enum Operate {
     Wait {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; all by default
         stream: Option<String>,
-        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        #[arg(long, value_name = "SECONDS", value_parser = duration)]
         timeout: Option<Duration>,
     },
     /// Hold delivery; nothing is lost meanwhile
@@ -190,7 +193,7 @@ pub(crate) enum Operate {
         #[arg(long)]
         reverse: bool,
         /// After this, the source takes writes again [default: 60]
-        #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+        #[arg(long, value_name = "SECONDS", value_parser = duration)]
         timeout: Option<Duration>,
     },
     /// Publish a recent transaction again to topics or files, marked as a resend
@@ -358,39 +361,4 @@ pub(crate) struct DetachArgs {
     pub source_url: String,
     #[command(flatten)]
     pub secrets: SecretsArgs,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    const A_YEAR: f64 = 365.0 * 86_400.0;
-    let seconds =
-        text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0).ok_or("write a number of seconds, such as 30")?;
-    Ok(Duration::from_secs_f64(seconds.min(A_YEAR)))
-}
-
-/// A key of one column may be just its value.
-fn key(text: &str) -> Result<serde_json::Value, &'static str> {
-    let value = |text: &str| text.parse().map_or_else(|_| text.into(), serde_json::Value::Bool);
-    if text.starts_with('{') {
-        return serde_json::from_str(text).map_err(|_| r#"write a key as id=7, or as JSON such as {"id":7}"#);
-    }
-    let pairs =
-        text.split(',').map(|pair| pair.split_once('=').map(|(name, own)| (name.trim().to_owned(), value(own))));
-    Ok(pairs.collect::<Option<serde_json::Map<_, _>>>().map_or_else(|| value(text), Into::into))
-}
-
-fn ddl(text: &str) -> Result<Ddl, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "write apply, keep, ignore or stop")
-}
-
-fn memory_limit(text: &str) -> Result<Budget, String> {
-    let bytes = text.trim().parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
-    let wrong =
-        || format!("write a size with its unit, such as 200MB or 1GiB, of at least {}MB", Budget::SMALLEST / 1_000_000);
-    bytes.filter(|bytes| *bytes >= Budget::SMALLEST).map(Budget::new).ok_or_else(wrong)
-}
-
-fn topic_prefix(text: &str) -> Result<String, &'static str> {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    let valid = (1..=63).contains(&text.len()) && text.chars().all(allowed);
-    valid.then(|| text.to_owned()).ok_or("a prefix has 1 to 63 of the characters a-z, A-Z, 0-9, ., _ and -")
 }

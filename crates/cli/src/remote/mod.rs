@@ -6,7 +6,7 @@ use std::{path::Path, time::Duration};
 
 use millrace_mailbox::{Folder, Key};
 use millrace_model::{
-    Url,
+    Url, UrlKind,
     api::{Status, Streams},
     printable,
 };
@@ -28,10 +28,12 @@ fn database(SiteArgs { database, secrets }: &SiteArgs, may_create: bool) -> Outc
     let url = Url::try_from(database.clone()).map_err(|_| wrong())?;
     match database.trim().split_once(':').map(|(_, path)| path.strip_prefix("//").unwrap_or(path)) {
         _ if url.is_postgres() => Ok(Database::Postgres(url, secrets.open())),
-        Some(path) if url.is_sqlite() && !may_create && !Path::new(path).exists() => {
+        Some(path) if url.kind() == Some(UrlKind::Sqlite) && !may_create && !Path::new(path).exists() => {
             Err(Failure::usage(format!("there is no file {}; `millrace remote sync` creates it", printable(path))))
         }
-        Some(path) if url.is_sqlite() => std::path::absolute(path).map(Database::Sqlite).map_err(|_| wrong()),
+        Some(path) if url.kind() == Some(UrlKind::Sqlite) => {
+            std::path::absolute(path).map(Database::Sqlite).map_err(|_| wrong())
+        }
         _ => Err(wrong()),
     }
 }

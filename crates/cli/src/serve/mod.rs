@@ -129,8 +129,7 @@ pub(crate) async fn run_services(
     let mut api = None;
     if services.contains(&ServiceName::Control) {
         let control = Control::new(store.clone(), "control");
-        tokio::spawn(control.clone().drive_switchovers());
-        tasks.spawn(control.clone().monitor(monitoring(&runtime.monitor, &secrets)?));
+        tasks.spawn(millrace_control::serve(control.clone(), monitoring(&runtime.monitor, &secrets)?));
         let mailboxes = Mailboxes { files: runtime.files.files_dir.clone(), secrets: secrets.clone() };
         api = Some(
             control.routes(watching::queue_opener(queues, store.clone(), runtime.queue.clone(), secrets), mailboxes),

@@ -272,8 +272,7 @@ impl<S: Syntax> Encoder for Writer<S> {
         };
         let mut fields: Vec<(&str, Json)> = self.signed();
         fields.extend(own.iter().map(|(name, value)| (name.as_str(), value.clone())));
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        fields.push(("sent_at", json!(moment(now))));
+        fields.push(("sent_at", json!(moment(millrace_model::time::now()))));
         let mut message = Vec::new();
         S::open(kind, &fields, false, &mut message);
         S::close(kind, false, &mut message);

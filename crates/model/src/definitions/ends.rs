@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{Destination, Format, Source};
+use crate::{Url, UrlKind};
 
 /// The key at fault, and why.
 type Checked = Result<(), (&'static str, String)>;
@@ -38,6 +39,29 @@ impl Source {
     }
 }
 
+fn check_form(url: &Url) -> Checked {
+    let among_files = |form: &str, what: &str| {
+        let why = format!(
+            "write its URL as {form}, with a name of letters, digits, _, - and . for a {what} inside --files-dir"
+        );
+        needs(url.file_name().is_some(), "url", &why)
+    };
+    match url.kind() {
+        Some(UrlKind::Postgres | UrlKind::MySql | UrlKind::Null) => Ok(()),
+        Some(UrlKind::File) => among_files("file:NAME", "folder"),
+        Some(UrlKind::Mailbox) => among_files("mailbox:NAME", "folder"),
+        Some(UrlKind::Sqlite) => among_files("sqlite:NAME.db", "file"),
+        Some(UrlKind::Kafka) | None => {
+            let others = "sqlite:NAME.db, kafka://HOST:PORT, file:NAME, mailbox:NAME, or null: to deliver nowhere";
+            needs(
+                url.brokers().is_some(),
+                "url",
+                &format!("write its URL as {POSTGRES}, the same with mysql://, {others}"),
+            )
+        }
+    }
+}
+
 impl Destination {
     pub(super) fn check(&self) -> Checked {
         const OF_DEBEZIUM: [&str; 7] = [
@@ -50,17 +74,7 @@ impl Destination {
             "defaults_for_nulls",
         ];
         let (url, is_debezium) = (&self.url, self.format == Format::Debezium);
-        const PLAIN: &str = "with a name of letters, digits, _, - and .";
-        let forms = match url.scheme().as_str() {
-            "file" => format!("write its URL as file:NAME, {PLAIN} for a folder inside --files-dir"),
-            "mailbox" => format!("write its URL as mailbox:NAME, {PLAIN} for a folder inside --files-dir"),
-            "sqlite" => format!("write its URL as sqlite:NAME.db, {PLAIN} for a file inside --files-dir"),
-            _ => format!(
-                "write its URL as {POSTGRES}, the same with mysql://, sqlite:NAME.db, kafka://HOST:PORT, file:NAME, mailbox:NAME, or null: to deliver nowhere"
-            ),
-        };
-        let is_server = url.is_postgres() || url.is_mysql() || url.brokers().is_some();
-        needs(is_server || url.is_null() || url.file_name().is_some(), "url", &forms)?;
+        check_form(url)?;
         needs(!url.is_kafka() || self.topic.is_some(), "url", "name its topic, as topic = \"shop\"")?;
         needs(url.is_kafka() || !is_debezium, "format", "the format debezium needs a kafka:// URL")?;
         let fits = self.max_message_bytes.is_none_or(|size| (1000..=LARGEST_MESSAGE).contains(&size.0));
@@ -80,7 +94,7 @@ impl Destination {
         needs(is_well_formed, "key", "write key as ${secret:NAME}, or as the key itself")?;
         let keyless = "a site that uploads needs a key, such as key = \"${secret:site}\"";
         needs(self.key.is_some() || !self.upload.is_on(), "upload", keyless)?;
-        only_for(self, url.is_file(), &["max_file_bytes"], "a file: destination")?;
+        only_for(self, url.kind() == Some(UrlKind::File), &["max_file_bytes"], "a file: destination")?;
         only_for(self, self.is_for_consumers(), &["format", "max_message_bytes", "heartbeat"], "topics and files")?;
         // The other formats have one partition and no schemas, so saying these does no harm.
         only_for(self, url.is_kafka(), &OF_DEBEZIUM[..2], "the format debezium")?;

@@ -281,7 +281,7 @@ impl Destination {
 
     /// Whether it is topics or files, rather than tables.
     pub fn is_for_consumers(&self) -> bool {
-        self.url.is_kafka() || self.url.is_file()
+        self.url.is_for_consumers()
     }
 }
 

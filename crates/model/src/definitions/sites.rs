@@ -130,7 +130,7 @@ impl Destination {
         let url = String::from(self.url.clone());
         if !(1..=MOST_SITES).contains(&sites.len()) {
             return Err(format!("list 1 to {MOST_SITES} sites"));
-        } else if !url.contains(PLACEHOLDER) && !self.url.is_null() {
+        } else if !url.contains(PLACEHOLDER) && self.url.kind() != Some(crate::UrlKind::Null) {
             return Err(format!(
                 "each site needs a URL of its own; put {PLACEHOLDER} in it, as in mailbox:rep-{PLACEHOLDER}"
             ));

@@ -142,7 +142,9 @@ impl Definitions {
         }
         let mut destinations = subscription.destinations.iter().map(|name| (name, &self.destinations[name]));
         let (name, _) = destinations.find(|(_, to)| {
-            to.is_for_consumers() || to.url.is_mailbox() || mode == Mode::Procedure && to.url.is_sqlite()
+            to.is_for_consumers()
+                || to.url.is_mailbox()
+                || mode == Mode::Procedure && to.url.kind() == Some(crate::UrlKind::Sqlite)
         })?;
         let lacking = if mode == Mode::Procedure { "procedures" } else { "tables that Millrace reaches" };
         Some(format!("mode: the destination {name} has no {lacking}; give it a subscription without this mode"))

@@ -137,13 +137,12 @@ impl LogStream {
         if self.state.carrier != Carrier::Stream {
             return Ok(());
         }
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
         let mut update = vec![b'r'];
         // Naming what has been received keeps the server from asking again and again.
         for lsn in [self.state.last_position.max(durable), durable, durable] {
             update.put_u64(lsn.0);
         }
-        update.put_i64(now - EPOCH_SHIFT);
+        update.put_i64(millrace_model::time::now() - EPOCH_SHIFT);
         update.put_u8(ask_for_reply.into());
         self.state.reply_wanted = false;
         self.session.send_copy_data(&update).await.doing("confirm a position to the source")

@@ -5,8 +5,13 @@
 
 use millrace_model::{Result, TableName, printable, quote_identifier};
 
-use super::{Outcome, Source};
-use crate::{Explain, connect::run, error::LOCK_NOT_AVAILABLE, sql::literal};
+use super::{Layout, Outcome, Source};
+use crate::{
+    Explain,
+    connect::run,
+    error::LOCK_NOT_AVAILABLE,
+    sql::{literal, oids},
+};
 
 /// The start of each guard's name.
 pub const GUARD: &str = "millrace_switched_";
@@ -30,7 +35,29 @@ pub(crate) fn open_sql(condition: &str) -> String {
     format!("DO {}", literal(&block))
 }
 
+/// As apply's session would be, if the role may.
+const AS_APPLY: &str = "BEGIN; DO $$ BEGIN SET LOCAL session_replication_role = replica;
+    EXCEPTION WHEN insufficient_privilege THEN NULL; END $$";
+
+const FIRING: &str = "
+    SELECT ARRAY(SELECT format('the %s %I on %s would fire for applied rows. ', kind, name, relation::regclass) || CASE firing
+            WHEN 'O' THEN format('Let %I set session_replication_role there', current_user) ELSE 'Make it an ordinary one' END
+        FROM (SELECT 'trigger', tgname, tgrelid, tgenabled FROM pg_trigger WHERE NOT tgisinternal AND tgname !~ '^_?millrace_'
+              UNION ALL SELECT 'rule', rulename, ev_class, ev_enabled FROM pg_rewrite) AS part (kind, name, relation, firing)
+        WHERE relation = ANY (:tables) AND firing IN ('A', CASE current_setting('session_replication_role') WHEN 'replica' THEN 'R' ELSE 'O' END::\"char\")
+        ORDER BY 1 LIMIT 1)";
+
 impl Source {
+    /// A trigger or rule that would do its work a second time if rows were applied here, with the remedy.
+    pub async fn fires_for_applied_rows(&mut self, layout: &Layout) -> Result<Option<String>> {
+        const DOING: &str = "look at the source's triggers";
+        let tables = oids(layout.tables.iter().flatten().map(|table| table.id));
+        run(&mut self.connection, AS_APPLY).await.doing(DOING)?;
+        let mut found: Vec<String> = self.scalar(&FIRING.replace(":tables", &tables), DOING).await?;
+        run(&mut self.connection, "ROLLBACK").await.doing(DOING)?;
+        Ok(found.pop().map(|finding| printable(&finding)))
+    }
+
     /// Safe to repeat, which `Busy` asks for.
     pub async fn block_writes(&mut self, guard: &str, tables: &[&TableName]) -> Result<Outcome> {
         const DOING: &str = "block the source's writes";

@@ -44,7 +44,7 @@ const SETTINGS: &str = "
         || 'concurrent inserts commit out of order; either stops the stream. Number its rows under a lock instead, or drop the mode.',
         attrelid::regclass, attname)
         FROM pg_attribute a WHERE ARRAY[attrelid::int8, attnum] IN (SELECT ARRAY[(it ->> 0)::int8, (it ->> 1)::int8] FROM jsonb_array_elements(:positions) it)
-        AND (attidentity <> '' OR EXISTS (SELECT FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum AND pg_get_expr(adbin, adrelid) LIKE '%nextval(%'))";
+        AND (attidentity <> '' OR (SELECT pg_get_expr(adbin, 0) FROM pg_attrdef WHERE adrelid = attrelid AND adnum = attnum AND attgenerated = '') LIKE '%nextval(%')";
 
 /// An append-only table's id, and the number of its position column.
 fn position_column(table: &TableRef) -> Option<(u32, i32)> {

@@ -14,10 +14,25 @@ pub const REFRESH_VIEWS: &str = "DO $$ DECLARE name text; BEGIN
     LOOP EXECUTE 'REFRESH MATERIALIZED VIEW ' || name; END LOOP;
 END $$";
 
-/// Takes off what an earlier switchover has put on this stream's tables.
+/// Triggers and rules have been set so that they do not fire for applied rows.
+const FIRE_AS_AT_SOURCE: &str = "DECLARE statement text; BEGIN
+    FOR statement IN SELECT format('ALTER TABLE %s %s %s %I', c.oid::regclass,
+            CASE firing WHEN 'O' THEN 'ENABLE' WHEN 'A' THEN 'ENABLE ALWAYS' ELSE 'ENABLE REPLICA' END, kind, name)
+        FROM (SELECT stream, whole, name, record::jsonb #>> '{object,kind}' AS kind, record::jsonb #>> '{object,detail,firing}' AS firing
+              FROM millrace.done_objects WHERE stream = :stream AND state = 'present') AS part
+        JOIN millrace.done_tables t ON t.stream = part.stream AND table_id::text = split_part(whole, ' ', 2)
+        JOIN pg_catalog.pg_class c ON c.oid = to_regclass(table_name) AND pg_has_role(relowner, 'USAGE')
+        WHERE firing <> 'D' AND firing <> CASE kind
+            WHEN 'trigger' THEN (SELECT tgenabled::text FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND tgname = name)
+            WHEN 'rule' THEN (SELECT ev_enabled::text FROM pg_catalog.pg_rewrite WHERE ev_class = c.oid AND rulename = name) END
+    LOOP EXECUTE statement; END LOOP;
+END";
+
+/// Makes this stream's tables fit for the application, and takes off what an earlier switchover has put on them.
 pub fn allow_writes_sql(stream: &Id) -> String {
-    open_sql(&format!(
-        "p.oid IN (SELECT tgfoid FROM pg_catalog.pg_trigger JOIN millrace.done_tables ON tgrelid = to_regclass(table_name) WHERE stream = {})",
-        literal(stream.as_str())
-    ))
+    let stream = literal(stream.as_str());
+    let open = open_sql(&format!(
+        "p.oid IN (SELECT tgfoid FROM pg_catalog.pg_trigger JOIN millrace.done_tables ON tgrelid = to_regclass(table_name) WHERE stream = {stream})"
+    ));
+    format!("DO {}; {open}", literal(&FIRE_AS_AT_SOURCE.replace(":stream", &stream)))
 }

@@ -3,7 +3,7 @@
 use millrace_model::{
     Fault, Result, Value,
     compare::{Difference, End},
-    printable, quote_identifier, shown,
+    printable, quote_identifier, quote_literal, shown,
 };
 use millrace_rules::Expression;
 use millrace_schedule::Examined;
@@ -146,9 +146,7 @@ impl<'a> Listing<'a> {
                 table.name
             ));
         };
-        let constant = |text: &Option<String>| {
-            text.as_ref().map_or("NULL".into(), |text| format!("'{}'", text.replace('\'', "''")))
-        };
+        let constant = |text: &Option<String>| text.as_deref().map_or("NULL".into(), quote_literal);
         let pairs = |row: &Cells<'_>, columns: &[usize]| -> Vec<(String, String)> {
             let texts = self.texts(row);
             columns.iter().map(|at| (quote_identifier(&names[*at]), constant(&texts[*at]))).collect()

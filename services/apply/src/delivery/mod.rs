@@ -13,10 +13,12 @@ mod intake;
 mod meters;
 mod modes;
 mod patience;
+mod refusals;
 mod requests;
 mod resend;
 mod signals;
 mod transactions;
+mod writing;
 
 use std::{
     collections::BTreeSet,

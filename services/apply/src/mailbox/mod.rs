@@ -25,7 +25,7 @@ use millrace_store::{Lease, Mailbox, Node, StreamPlan};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
-pub(crate) use sink::Recorder;
+pub(crate) use sink::MailboxSink;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 

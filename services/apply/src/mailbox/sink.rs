@@ -34,7 +34,7 @@ struct Open {
     outlines: HashMap<u32, Outline>,
 }
 
-pub(crate) struct Recorder {
+pub(crate) struct MailboxSink {
     office: Shared,
     uploads: bool,
     open: Open,
@@ -42,7 +42,7 @@ pub(crate) struct Recorder {
     builds: Vec<Call>,
 }
 
-impl Recorder {
+impl MailboxSink {
     pub(crate) fn new(office: Shared, uploads: bool) -> Self {
         Self { office, uploads, open: Open::default(), builds: Vec::new() }
     }
@@ -97,7 +97,7 @@ impl Recorder {
 }
 
 #[async_trait]
-impl Sink for Recorder {
+impl Sink for MailboxSink {
     async fn claim(&mut self) -> Result<Ledger> {
         let office = &mut *self.office.lock().await;
         let (mut state, tables): (State, Vec<TableEntry>) = office.store.state().await?.unwrap_or_default();

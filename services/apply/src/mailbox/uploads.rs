@@ -21,10 +21,16 @@ impl Office {
         let (plan, stream) = (self.node.plan(), &self.stream);
         let source = plan.capture(&stream.capture).ok_or_else(|| Fault::passing("its source has been removed"))?;
         let server = Server::reach(&Endpoint::new(&source.settings.url, &self.node.secrets)?).await?;
-        let tables: Vec<_> = self.tables.values().map(|entry| entry.table.clone()).collect();
-        let tables = Writable::all(&tables, &stream.settings.upload, stream.subscribers());
-        Uploader::connect(server, self.node.store.installation.source_objects(&source.id), stream.id.clone(), tables)
-            .await
+        let all: Vec<_> = self.tables.values().map(|entry| entry.table.clone()).collect();
+        let tables = Writable::all(&all, &stream.settings.upload, stream.subscribers());
+        Uploader::connect(
+            server,
+            self.node.store.installation.source_objects(&source.id),
+            stream.id.clone(),
+            tables,
+            &all,
+        )
+        .await
     }
 
     pub(super) async fn key_ranges(&self) -> Result<Vec<KeyRange>> {

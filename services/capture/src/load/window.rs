@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::{Fault, Result, report::TableReport};
+use millrace_model::{Fault, Pause, Result, report::TableReport};
 use millrace_queue::Queues;
 use millrace_store::{Store, StreamPlan};
 use millrace_wire::LoadEntry;
@@ -67,7 +67,7 @@ impl<'a> Window<'a> {
         let offsets = queues.offsets(&queue).await?;
         let ((blocks_done, tables), outflow) = (Default::default(), Outflow::new(queues, queue));
         let mut window = Self { store, stream, outflow, looked_at: Instant::now(), request: 0, tables, blocks_done };
-        let mut pause = POLL;
+        let mut pause = Pause::from_millis(50, 1000);
         loop {
             let state = store.load_state(&stream.id).await?;
             (window.request, window.tables) = (state.request, store.stream_tables(&stream.id).await?);
@@ -75,8 +75,7 @@ impl<'a> Window<'a> {
             if offsets.is_empty() || state.offset >= offsets.end || window.awaited(u64::MAX).next().is_none() {
                 return Ok(window);
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause + pause / 4).min(Duration::from_secs(1));
+            tokio::time::sleep(pause.take()).await;
         }
     }
 

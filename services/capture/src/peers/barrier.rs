@@ -1,18 +1,13 @@
 //! Waiting until some of a group's streams have delivered all that their members have committed so far.
 
-use std::time::Duration;
-
-use millrace_model::{Id, Result, peer::MemberNumber, report::Phase};
+use millrace_model::{Id, Pause, Result, peer::MemberNumber, report::Phase};
 use millrace_store::{Overview, Store, StreamPlan};
-
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Barrier<'a> {
     store: &'a Store,
     streams: Vec<Id>,
     marker: u64,
-    pause: Duration,
+    pause: Pause,
     /// A stream passes it also while it is loading some of its tables.
     pub admits_loading: bool,
 }
@@ -29,7 +24,7 @@ impl<'a> Barrier<'a> {
             store,
             streams: streams.iter().map(|stream| stream.id.clone()).collect(),
             marker,
-            pause: FIRST_PAUSE,
+            pause: Pause::from_millis(20, 500),
             admits_loading: false,
         })
     }
@@ -57,8 +52,7 @@ impl<'a> Barrier<'a> {
 
     /// Looks after a short pause. Returns the name of a stream that has yet to pass it.
     pub(crate) async fn awaited(&mut self) -> Result<Option<String>> {
-        tokio::time::sleep(self.pause).await;
-        self.pause = (self.pause + self.pause / 4).min(LONGEST_PAUSE);
+        tokio::time::sleep(self.pause.take()).await;
         let overview = self.store.overview().await?;
         let is_sound = |phase| phase == Phase::Live || self.admits_loading && phase == Phase::Loading;
         let has_passed = |stream: &&StreamPlan| {

@@ -101,7 +101,7 @@ fn identifier(name: &str) -> String {
 
 fn literal((column, value): &Cell<'_>, style: Style) -> String {
     match shown(*value, column.type_id, style.longest_value) {
-        serde_json::Value::String(text) => escaped(format!("'{}'", text.replace('\'', "''"))),
+        serde_json::Value::String(text) => escaped(millrace_model::quote_literal(&text)),
         plain => plain.to_string().to_uppercase(),
     }
 }

@@ -91,7 +91,7 @@ impl Control {
     }
 
     /// Several controls may run this at once.
-    pub async fn monitor(self, settings: Monitoring) -> Infallible {
+    pub(crate) async fn monitor(self, settings: Monitoring) -> Infallible {
         // Gauges that stood still would say that all is well.
         let look = async || self.look(&settings).await.inspect_err(|_| set_gauges(Vec::new()));
         let prune_every = (settings.keep / 4).clamp(LOOK_EVERY, Duration::from_secs(60));

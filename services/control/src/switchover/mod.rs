@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use millrace_model::{
     Id,
-    api::SwitchOver,
+    api::{Problem, SwitchOver},
     switchover::{Step, Switchover},
 };
 use millrace_postgres::source::GUARD;
@@ -106,12 +106,18 @@ impl Control {
     }
 
     /// Returns once none is under way. Several of these may run at once.
-    pub async fn drive_switchovers(self) {
+    pub(crate) async fn drive_switchovers(self) {
+        let mut has_warned = false;
         loop {
             match self.step_switchovers().await {
                 Ok(false) => return,
                 Ok(true) => tokio::time::sleep(LOOK_EVERY).await,
-                Err(_) => tokio::time::sleep(25 * LOOK_EVERY).await,
+                Err(error) => {
+                    if !std::mem::replace(&mut has_warned, true) {
+                        tracing::warn!("any switchover waits meanwhile: {}", Problem::from(error).detail);
+                    }
+                    tokio::time::sleep(25 * LOOK_EVERY).await;
+                }
             }
         }
     }

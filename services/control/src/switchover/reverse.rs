@@ -2,6 +2,7 @@
 
 use millrace_model::{
     definitions::{Definitions, Destination, Kind, LoadMode, Source, Subscription},
+    report::Inspection,
     switchover::{Step, Switchover},
 };
 use millrace_store::{Edit, Plan};
@@ -54,18 +55,29 @@ fn opposite(
 }
 
 impl Control {
-    /// Refuses a destination that cannot be a source, before any write is blocked.
+    /// Of its source, with this subscription alone.
+    async fn inspection(&self, all: &Definitions, subscription: &str) -> Result<Inspection, Error> {
+        let mut alone = all.clone();
+        alone.subscriptions.retain(|name, _| name == subscription);
+        let answers = self.inquire(&alone, alone.subscriptions.values().map(|own| &own.source)).await?;
+        Ok(answers.into_iter().find_map(|(_, answer)| answer).unwrap_or_default())
+    }
+
+    /// Refuses ends that cannot change places, before any write is blocked.
     pub(super) async fn plan_reverse(&self, name: &str) -> Result<(String, String), Error> {
         let (stored, plan) = (self.store.definitions().await?, self.store.plan().await?);
         let stream = plan.stream(&named(&plan, name)?[0]).expect("it has just been found");
         let (all, names) =
             opposite(&stored, &plan, &stream.subscription, &stream.destination).map_err(Error::NotNow)?;
-        let source = all.subscriptions.get(&names.0).map(|own| &own.source);
-        let inspections = self.inquire(&all, source.into_iter()).await?.into_iter().filter_map(|(_, answer)| answer);
-        match inspections.filter_map(|inspection| inspection.fault).next() {
-            Some(fault) => {
-                Err(Error::NotNow(format!("{} cannot be the source of the way back: {fault}", stream.destination)))
-            }
+        if let Some(fault) = self.inspection(&all, &names.0).await?.fault {
+            return Err(Error::NotNow(format!("{} cannot be the source of the way back: {fault}", stream.destination)));
+        }
+        let wants_triggers = all.destinations.get(&names.1).is_some_and(|back| back.fire_triggers);
+        match self.inspection(&all, &stream.subscription).await?.cannot_follow.filter(|_| !wants_triggers) {
+            Some(why) => Err(Error::NotNow(format!(
+                "{} cannot follow on the way back: {why}, or switch over without --reverse",
+                names.1
+            ))),
             None => Ok(names),
         }
     }

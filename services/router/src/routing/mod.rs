@@ -17,7 +17,7 @@ use wildmatch::WildMatch;
 
 use crate::{
     audit::Routed,
-    output::{Numbered, Outlet, Output},
+    output::{Numbered, Output, Recipient},
     peers::{Echoes, Seen},
     shaping::Shaper,
     slicing::keeping,
@@ -74,10 +74,15 @@ pub struct Routing {
 
 impl Routing {
     /// Routes to `streams` alone: any other that a signal names has been removed.
-    pub fn new(epoch: u64, checkpoint: &Checkpoint, routes: Vec<Route>, streams: impl Iterator<Item = Outlet>) -> Self {
-        let outputs = streams.map(|outlet| {
-            let last = checkpoint.streams.get(&outlet.id).copied().unwrap_or_default();
-            Output::new(outlet, epoch, last)
+    pub fn new(
+        epoch: u64,
+        checkpoint: &Checkpoint,
+        routes: Vec<Route>,
+        streams: impl Iterator<Item = Recipient>,
+    ) -> Self {
+        let outputs = streams.map(|recipient| {
+            let last = checkpoint.streams.get(&recipient.id).copied().unwrap_or_default();
+            Output::new(recipient, epoch, last)
         });
         let mut routing = Self {
             outputs: outputs.collect(),
@@ -99,7 +104,7 @@ impl Routing {
 
     /// Holds once every output's sealed frames are durable.
     pub fn checkpoint(&self) -> Checkpoint {
-        let numbered = |output: &Output| (output.outlet.id.clone(), output.last());
+        let numbered = |output: &Output| (output.recipient.id.clone(), output.last());
         Checkpoint {
             cursor: self.cursor,
             streams: self.outputs.iter().map(numbered).collect(),
@@ -240,7 +245,7 @@ impl Routing {
     }
 
     fn indexes(&self, streams: &[Id]) -> Vec<usize> {
-        (0..self.outputs.len()).filter(|index| streams.contains(&self.outputs[*index].outlet.id)).collect()
+        (0..self.outputs.len()).filter(|index| streams.contains(&self.outputs[*index].recipient.id)).collect()
     }
 }
 
@@ -274,8 +279,8 @@ mod tests {
         std::iter::from_fn(|| reader.pop()).collect()
     }
 
-    fn outlet(id: &Id) -> Outlet {
-        Outlet { id: id.clone(), masker: None, cap: Size(u64::MAX) }
+    fn recipient(id: &Id) -> Recipient {
+        Recipient { id: id.clone(), masker: None, cap: Size(u64::MAX) }
     }
 
     /// Streams a and b take tables 1 and 2; from position 5 on, b takes both.
@@ -319,9 +324,9 @@ mod tests {
         let ids = [Id::random(), Id::random()];
         let log = log(&ids);
         for (saved_at, crashed_at) in (0..=log.len()).flat_map(|crash| (0..=crash).map(move |saved| (saved, crash))) {
-            let mut first = Routing::new(1, &Checkpoint::default(), vec![], ids.iter().map(outlet));
+            let mut first = Routing::new(1, &Checkpoint::default(), vec![], ids.iter().map(recipient));
             log[..saved_at].iter().for_each(|event| first.take_in(event, &mut BTreeMap::new()));
-            let mut second = Routing::new(2, &first.checkpoint(), first.routes.clone(), ids.iter().map(outlet));
+            let mut second = Routing::new(2, &first.checkpoint(), first.routes.clone(), ids.iter().map(recipient));
             log[saved_at..crashed_at].iter().for_each(|event| first.take_in(event, &mut BTreeMap::new()));
             log[saved_at..].iter().for_each(|event| second.take_in(event, &mut BTreeMap::new()));
             let numbers = [0, 1].map(|index| {

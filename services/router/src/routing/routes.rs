@@ -125,7 +125,7 @@ impl Routing {
         self.lanes.clear();
         for (lane, route) in routes.iter().enumerate() {
             let indexes = self.indexes(&route.streams);
-            let masker = indexes.iter().find_map(|index| self.outputs[*index].outlet.masker.clone());
+            let masker = indexes.iter().find_map(|index| self.outputs[*index].recipient.masker.clone());
             let prefixes = route.shaping.messages.as_ref().map(|all| all.iter().map(|it| WildMatch::new(it)).collect());
             let listeners = self.indexes(&route.listeners);
             let is_group = route.shaping.membership.is_some();

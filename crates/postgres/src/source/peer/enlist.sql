@@ -47,8 +47,9 @@ DECLARE
     own int := (SELECT member FROM millrace.peer);
     zeros text := format('%L::int8[]', coalesce(array_fill(0, ARRAY[own]), '{}'));
     next_version text := format('(v.version || %s)[:%s] || greatest(_stamp, v.stamp + 1) || v.version[%s:]', zeros, own, own + 2);
+    counted name[] := millrace.peer_counters(target);
     counters text := (SELECT 'jsonb_build_object(' || string_agg(format('%L, _row.%1$I::text', name), ', ') || ')'
-        FROM unnest(millrace.peer_counters(target)) name);
+        FROM unnest(counted) name);
     upsert text := format('
         INSERT INTO millrace.peer_versions AS v
         VALUES (TG_RELID, _key, _stamp, %1$s || _stamp, ''w'', CASE WHEN _base IS NOT NULL THEN %1$s || _stamp END, _base, _kept)
@@ -72,7 +73,7 @@ BEGIN
     END', millrace.peer_key(target, 'OLD'), millrace.peer_key(target, 'NEW'), '_row := OLD; _kept := ' || counters || ';', upsert,
         '_row := NEW; _kept := NULL; _base := ' || counters || ';',
         ARRAY(SELECT atttypid FROM pg_attribute JOIN pg_index ON indrelid = attrelid AND indisprimary
-              WHERE attrelid = target AND (attnum = ANY (indkey) OR attname = ANY (millrace.peer_counters(target))) ORDER BY attnum)) END;
+              WHERE attrelid = target AND (attnum = ANY (indkey) OR attname = ANY (counted)) ORDER BY attnum)) END;
 END $millrace$;
 
 -- A truncate could not be ordered against others' writes, so it is first done as deletes. These fire no other trigger.

@@ -227,7 +227,8 @@ WITH RECURSIVE node (class, id) AS (
 
     UNION ALL
     SELECT 'pg_attrdef'::regclass, d.oid, 0, 'default', ARRAY['pg_class'::regclass::oid, r.oid], NULL, attnum::text, NULL,
-        format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT %s', name, attname, pg_get_expr(adbin, adrelid)),
+        -- A default names no column. Given the table, PostgreSQL would compare all its columns' names for each default.
+        format('ALTER TABLE ONLY %s ALTER %I SET DEFAULT %s', name, attname, pg_get_expr(adbin, 0)),
         NULL, NULL, NULL, NULL, NULL, ARRAY[d.xmin], NULL, NULL, NULL
     FROM relation r JOIN pg_attrdef d ON adrelid = r.oid JOIN pg_attribute ON attrelid = r.oid AND attnum = adnum
     WHERE attgenerated = '' AND relkind <> 'f'

@@ -8,7 +8,8 @@ mod sql;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
-    Change, Conflict, ConflictKind, ConflictRecord, Fault, Id, Op, Resolution, Result, Signal, Uploading, Value,
+    Change, Conflict, ConflictKind, ConflictRecord, Fault, Id, Op, Resolution, Result, Signal, TableRef, Uploading,
+    Value,
     definitions::OnConflict,
     printable,
     site::{Image, KeyRange, Rejection, SiteChange, Uploaded, Verdict},
@@ -87,6 +88,8 @@ pub struct Uploader {
     objects: String,
     stream: Id,
     tables: BTreeMap<u32, Writable>,
+    /// Also of the tables that the site may not change.
+    names: BTreeMap<u32, String>,
 }
 
 fn is_true(row: &TextRow, at: usize) -> bool {
@@ -99,6 +102,7 @@ impl Uploader {
         objects: String,
         stream: Id,
         mut tables: BTreeMap<u32, Writable>,
+        all: &[TableRef],
     ) -> Result<Self> {
         let mut session = server.session("millrace_upload").await?;
         session.hides_details = true;
@@ -118,7 +122,8 @@ impl Uploader {
             });
         }
         session.query(SETTINGS).await.doing(DOING)?;
-        Ok(Self { server, session, onlooker: None, objects, stream, tables })
+        let names = all.iter().map(|table| (table.id, table.name.to_string())).collect();
+        Ok(Self { server, session, onlooker: None, objects, stream, tables, names })
     }
 
     pub async fn close(self) {
@@ -195,7 +200,9 @@ impl Uploader {
         made: &mut Made,
     ) -> Result<(), Setback> {
         let refused = |why: &str| Setback::Rejected(ConflictKind::Refused, why.into());
-        let table = self.tables.get(&change.table).ok_or_else(|| refused("the site may not change this table"))?;
+        let table = self.tables.get(&change.table).ok_or_else(|| {
+            refused("the site may not change this table, as its destination's `upload` does not name it")
+        })?;
         // Any other lack of privilege is the source's answer to this one change.
         if table.is_forbidden {
             let grant = format!("Run GRANT INSERT, UPDATE, DELETE ON {} TO Millrace's role.", table.table());
@@ -330,7 +337,9 @@ impl Uploader {
             let key: Vec<usize> = (0..outline.columns.len()).filter(|at| outline.columns[*at].is_key).collect();
             Conflict::new(&Change::new(&outline.shape, change.op(), Some(row.row()), None), &key, kind)
         });
-        let (name, op) = (format!("the table with the id {}", change.table), change.op().name().into());
+        let name = self.names.get(&change.table).cloned();
+        let (name, op) =
+            (name.unwrap_or_else(|| format!("the table with the id {}", change.table)), change.op().name().into());
         let conflict = known.unwrap_or(Conflict {
             table: name,
             op,

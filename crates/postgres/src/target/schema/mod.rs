@@ -28,7 +28,7 @@ use crate::{
     Explain,
     sql::{LOCK_SCHEMA, as_json, from_json, list, literal},
 };
-use plan::{Known, Occasion, Planner, Powers, Share, Terms};
+use plan::{Known, Occasion, Planner, Powers, Risk, Share, Terms, defaults};
 use run::Run;
 
 /// Each statement of a description takes locks until its transaction ends, and there are only so many.
@@ -155,10 +155,10 @@ impl Target {
             self.adopt_tables(&mut planner, terms).await?;
         }
 
-        for object in others {
-            self.make_unless_risky(object, &mut planner, &mut run).await?;
+        for objects in others.chunk_by(|one, next| defaults::go_together(one, next)) {
+            self.make_unless_risky(objects, &mut planner, &mut run).await?;
             // A new value of an enum cannot be used before it has been committed.
-            if is_load && (run.count >= STATEMENTS_PER_COMMIT || run.count > 0 && object.kind == Kind::Type) {
+            if is_load && (run.count >= STATEMENTS_PER_COMMIT || run.count > 0 && objects[0].kind == Kind::Type) {
                 run.count = 0;
                 self.save(&mut planner.known).await?;
                 self.end_transaction().await?;
@@ -182,24 +182,43 @@ impl Target {
         Ok(planner.altered)
     }
 
-    async fn make_unless_risky<'a>(&self, object: &'a Object, planner: &mut Planner<'a>, run: &mut Run) -> Result<()> {
-        let (mut risks, of_function, before) = (planner.risks(object), planner.risk_of_function(object), run.count);
-        for risk in &risks {
+    async fn first_that_holds<'r>(&self, risks: &'r [Risk]) -> Result<Option<&'r Risk>> {
+        for risk in risks {
             if self.holds(Some(&risk.condition)).await? {
-                return planner.decline(object, risk);
+                return Ok(Some(risk));
             }
         }
-        for step in planner.make(object) {
+        Ok(None)
+    }
+
+    async fn make_unless_risky<'a>(
+        &self,
+        objects: &[&'a Object],
+        planner: &mut Planner<'a>,
+        run: &mut Run,
+    ) -> Result<()> {
+        let (mut steps, mut made, before) = (Vec::new(), Vec::new(), run.count);
+        for object in objects {
+            let (mut risks, of_function) = (planner.risks(object), planner.risk_of_function(object));
+            if let Some(risk) = self.first_that_holds(&risks).await? {
+                planner.decline(object, risk)?;
+            } else {
+                steps.extend(planner.make(object));
+                made.push((object, risks.pop(), of_function));
+            }
+        }
+        for step in defaults::join(steps) {
             if !self.run_step(&step, run).await? {
                 planner.refused(step.key);
             }
         }
-        if let Some(risk) = of_function.as_ref().filter(|_| run.count > before)
-            && self.holds(Some(&risk.condition)).await?
-        {
-            return planner.decline(object, risk);
+        for (object, risk, of_function) in made {
+            let of_body = if run.count > before { of_function.as_slice() } else { &[] };
+            match self.first_that_holds(of_body).await? {
+                Some(risk) => planner.decline(object, risk)?,
+                None => risk.or(of_function).into_iter().for_each(|risk| planner.keep_watching(object.key, risk)),
+            }
         }
-        risks.pop().or(of_function).into_iter().for_each(|risk| planner.keep_watching(object.key, risk));
         Ok(())
     }
 

@@ -195,7 +195,7 @@ impl Writer<'_> {
         let (how, subject) = (if enabled { "ENABLE" } else { "DISABLE" }, self.known.subject(object));
         if firing != 'D' && (firing != 'O' || !enabled) {
             let now = if enabled { "an ordinary one" } else { "disabled" };
-            self.notes.push(format!("{subject} is {now} at the destination, or it would fire for applied rows. Set it as at the source before a switch."));
+            self.notes.push(format!("{subject} is {now} at the destination, or it would fire for applied rows. A switchover sets it as at the source."));
         }
         let alter = self.known.alter_whole(object);
         Some(Statement::new(format!("{alter} {how} {} {}", word(object.kind), self.known.name(object))))

@@ -10,6 +10,7 @@
 mod access;
 mod clear;
 mod columns;
+pub(super) mod defaults;
 mod known;
 mod make;
 mod rows;
