@@ -28,10 +28,11 @@ fn differences(pair: &Pair, stream: &str) -> Vec<Value> {
 fn diff_finds_exactly_what_was_tampered_with_and_repair_mends_it() {
     let both = Both::live(STOCK);
     let Pair { millrace, source, .. } = &both.pair;
-    millrace.write("busy.sql", "\\set id random(100, 3000)\nUPDATE item SET price = price + 1 WHERE id = :id");
+    // pgbench reads past the end of a script that ends in a variable.
+    millrace.write("busy.sql", "\\set id random(100, 3000)\nUPDATE item SET price = price + 1 WHERE id = :id;\n");
     let mut pgbench = source.program("pgbench");
     pgbench.args(["-n", "-R100", "-T900", "-f", "busy.sql"]).current_dir(millrace.folder());
-    let writes = millrace_rig::Process(pgbench.stdout(std::process::Stdio::null()).spawn().unwrap());
+    let mut writes = millrace_rig::Process(pgbench.stdout(std::process::Stdio::null()).spawn().unwrap());
     millrace.run(&["diff", "s"]).expect(0, &[]);
     both.sql(TAMPER);
     let item = |op: &str, id: u32| json!(["public.item", op, { "id": id }]);
@@ -50,6 +51,7 @@ fn diff_finds_exactly_what_was_tampered_with_and_repair_mends_it() {
     millrace.ok(&["load", "s", "--table", "item", "--where", "label = 'changed' or id > 5000"]);
     STREAMS.iter().for_each(|stream| assert_eq!(differences(&both.pair, stream), wanted[3..]));
     millrace.ok(&["repair", "s"]);
+    assert_eq!(writes.0.try_wait().unwrap(), None, "the source is still written to");
     drop(writes);
     source.until("SELECT NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'pgbench' AND datname = current_database())");
     both.converges();

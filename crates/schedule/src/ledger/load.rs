@@ -94,6 +94,8 @@ impl Ledger {
                     (entry.replace, entry.by_hand) = (true, order.action == LoadAction::AwaitHand);
                 }
                 self.describe_again(Position::default());
+                // One that is on its way shows the source as it was before the order.
+                self.progress.schema_request = self.progress.request;
             }
             self.progress.load_order = order.number;
             self.forget_mended_loss();

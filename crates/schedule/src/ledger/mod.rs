@@ -67,7 +67,7 @@ pub struct Progress {
     stale: bool,
     /// One from before this position is of no use.
     schema_at: Position,
-    /// So is one for an earlier request, which may have been shaped by other rules.
+    /// So is one for an earlier request, which may have been shaped by other rules or precede an order to load.
     schema_request: u64,
     /// Those that came while it was due.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]

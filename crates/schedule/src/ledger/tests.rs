@@ -1,4 +1,8 @@
-use millrace_model::{Lsn, TableName, report::LoadOrder, schema::LoadedTable};
+use millrace_model::{
+    Lsn, TableName,
+    report::LoadOrder,
+    schema::{Description, Key, Kind, LoadedTable, Object},
+};
 
 use super::*;
 
@@ -89,6 +93,19 @@ fn each_table_gets_each_change_once_through_loads_at_any_moment() {
         }
         assert!((ledger.ready_to_finish() || ledger.phase() == Phase::Live) && content == [source; 3], "seed {seed}");
     }
+}
+
+#[test]
+fn a_load_ordered_while_a_description_is_due_takes_none_from_before_the_order() {
+    let mut ledger = routed(&[1]);
+    load(&mut ledger, 1, 0);
+    order(&mut ledger, None);
+    let earlier = ledger.progress.request;
+    order(&mut ledger, None);
+    let table = Object::new(Key::relation(1), Kind::Table, None, "t1");
+    let description = Description { objects: vec![table], exact: true, ..Description::default() };
+    assert!(!ledger.can_use(&description, at(0), earlier));
+    assert!(ledger.can_use(&description, at(0), ledger.progress.request));
 }
 
 #[test]
