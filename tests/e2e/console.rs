@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use millrace_rig::{Browser, until};
+use millrace_rig::{Browser, Deployment, until};
+use serde_json::{Value, json};
 
-use crate::Pair;
+use crate::{ITEMS, Pair, assert_says};
 
 const TABLE: &str = r#""<img src=x onerror=alert(1)>""#;
 const VALUE: &str = "<script>alert(2)</script><b>&amp;";
@@ -128,4 +129,139 @@ fn an_operator_makes_a_subscription_watches_it_load_and_settles_conflicts() {
     browser.until_shown(&["Topology"]);
     pair.millrace.kill("all");
     inspect(&browser, "away", &["The state is not known", "Millrace does not answer"]);
+}
+
+/// A reply to a review waits until the test calls its function in `held`, and the page has dealt with it right after.
+const HOLD_REVIEWS: &str = "(() => {
+    const send = window.fetch;
+    window.held = [];
+    window.fetch = async (url, options) => {
+        const reply = await send(url, options);
+        if (!url.includes('dry_run')) return reply;
+        const text = await reply.text();
+        reply.text = async () => text;
+        await new Promise(release => held.push(release));
+        return reply;
+    };
+})()";
+
+fn open_page(millrace: &Deployment, page: &str) -> Browser {
+    let browser = Browser::start();
+    millrace.until_answering();
+    browser.resize(1200, 1100);
+    browser.open(&format!("http://{}/#/{page}", millrace.address));
+    browser
+}
+
+fn fill_form(browser: &Browser, pair: &Pair) {
+    browser.type_in("source-name", "shop");
+    browser.type_in("source-url", &pair.source.url());
+    browser.type_in("destination-name", "copy");
+    browser.type_in("destination-url", &pair.target.url());
+    browser.type_in("subscription-name", "sales");
+}
+
+fn exported(millrace: &Deployment) -> Value {
+    serde_json::from_str(&millrace.fetch("/v1/export")).unwrap()
+}
+
+fn shown(browser: &Browser, selector: &str) -> String {
+    browser.evaluate(&format!("document.querySelector('{selector}').innerText")).as_str().unwrap().to_owned()
+}
+
+#[test]
+fn the_form_replaces_nothing_that_was_defined_after_it_was_opened() {
+    let mut pair = Pair::new(ITEMS);
+    pair.millrace.serve(&pair.target, "", &[]);
+    let (millrace, browser) = (&pair.millrace, open_page(&pair.millrace, "new"));
+    fill_form(&browser, &pair);
+    browser.click(&button("Review"));
+    browser.until_shown(&["Create the subscription"]);
+    let theirs = format!(
+        "sources.shop.url = '{}'\ndestinations.copy.url = 'null:'\n\
+         subscriptions.sales = {{ source = 'shop', destinations = ['copy'] }}",
+        pair.source.url()
+    );
+    millrace.define(&theirs, &[]).expect(0, &[]);
+    let before = exported(millrace);
+    browser.click(&button("Create the subscription"));
+    browser.until_shown(&["A name is taken"]);
+    assert_eq!(exported(millrace), before);
+
+    let names = [("source-name", "shop"), ("destination-name", "copy"), ("subscription-name", "sales")];
+    names.iter().for_each(|(id, _)| browser.type_in(id, "mine"));
+    for (id, taken) in names {
+        browser.type_in(id, taken);
+        browser.click(&button("Review"));
+        browser.until_shown(&["A name is taken"]);
+        assert_says(&shown(&browser, "main .notice.bad"), &[taken]);
+        browser.type_in(id, "mine");
+    }
+    browser.click(&button("Review"));
+    browser.click(&button("Create the subscription"));
+    browser.until_shown(&["mine/mine"]);
+    let after = exported(millrace);
+    assert_eq!(after["destinations"]["mine"]["url"], pair.target.url());
+    assert_eq!(after["destinations"]["copy"], before["destinations"]["copy"]);
+    assert_eq!(after["subscriptions"]["sales"], before["subscriptions"]["sales"]);
+}
+
+#[test]
+fn an_edit_voids_a_review_that_is_shown_or_under_way() {
+    let mut pair = Pair::new(ITEMS);
+    pair.millrace.serve(&pair.target, "", &[]);
+    let browser = open_page(&pair.millrace, "new");
+    fill_form(&browser, &pair);
+    browser.evaluate(HOLD_REVIEWS);
+    for (at, name) in ["first", "second", "third"].into_iter().enumerate() {
+        browser.type_in("subscription-name", name);
+        browser.click(&button("Review"));
+        until("the reply is held", || browser.evaluate("held.length") == at + 1);
+    }
+    browser.type_in("subscription-name", "fourth");
+    browser.evaluate("held[2]()");
+    assert!(!shown(&browser, "main").contains("Millrace will"));
+
+    browser.click(&button("Review"));
+    until("the reply is held", || browser.evaluate("held.length") == 4);
+    browser.evaluate("held[3]()");
+    browser.until_shown(&["define the subscription fourth"]);
+    browser.type_in("subscription-name", "fifth");
+    assert!(!shown(&browser, "main").contains("Create the subscription"));
+
+    browser.click(&button("Review"));
+    until("the reply is held", || browser.evaluate("held.length") == 5);
+    browser.evaluate("held[0]()");
+    assert_says(&shown(&browser, "main"), &["Examining the source"]);
+    browser.evaluate("held[4]()");
+    browser.until_shown(&["define the subscription fifth"]);
+    browser.evaluate("held[1]()");
+    assert_says(&shown(&browser, "main"), &["define the subscription fifth"]);
+    browser.click(&button("Create the subscription"));
+    browser.until_shown(&["fifth/copy"]);
+    let subscriptions = json!({ "fifth": { "source": "shop", "destinations": ["copy"] } });
+    assert_eq!(exported(&pair.millrace)["subscriptions"], subscriptions);
+}
+
+#[test]
+fn a_destination_that_has_changed_since_the_review_needs_another() {
+    let mut pair = Pair::new(ITEMS);
+    let ends = format!("sources.shop.url = '{}'\ndestinations.copy.url = 'null:'", pair.source.url());
+    pair.millrace.serve(&pair.target, "", &[]);
+    pair.millrace.define(&ends, &[]).expect(0, &[]);
+    let (millrace, browser) = (&pair.millrace, open_page(&pair.millrace, "new"));
+    browser.type_in("subscription-name", "sales");
+    browser.click(&button("Review"));
+    browser.until_shown(&["use the destination copy at null:"]);
+    millrace.define(&format!("destinations.copy.url = '{}'", pair.target.url()), &[]).expect(0, &[]);
+    let before = exported(millrace);
+    browser.click(&button("Create the subscription"));
+    browser.until_shown(&["The destination copy has been changed since the review"]);
+    assert_eq!(exported(millrace), before);
+
+    browser.click(&button("Review"));
+    inspect(&browser, "reviewed", &[&format!("use the destination copy at {}", pair.target.url())]);
+    browser.click(&button("Create the subscription"));
+    browser.until_shown(&["sales/copy"]);
+    assert_eq!(exported(millrace)["destinations"], before["destinations"]);
 }

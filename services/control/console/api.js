@@ -31,16 +31,16 @@ function exact(_key, value, context) {
 /**
  * @template T
  * @param {string} route
- * @param {RequestInit} options
- * @returns {Promise<T>}
+ * @param {RequestInit & {headers?: Record<string, string>}} options
+ * @returns {Promise<Tagged<T>>}
  */
 async function call(route, options) {
-  const headers = { ...authorization(), From: "console", "Content-Type": "application/json" };
-  const reply = await fetch(`v1/${route}`, { ...options, headers }).catch(() => {
+  const headers = { ...authorization(), From: "console", "Content-Type": "application/json", ...options.headers };
+  const reply = await fetch(`v1/${route}`, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new Refusal(0, "Millrace does not answer. Check that its control service runs.");
   });
   const text = await reply.text();
-  if (reply.ok) return JSON.parse(text, exact);
+  if (reply.ok) return { body: JSON.parse(text, exact), tag: reply.headers.get("ETag") };
   if (reply.status === 401) dispatchEvent(new Event("unauthorized"));
   const isProblem = reply.headers.get("Content-Type") === "application/problem+json";
   throw new Refusal(reply.status, isProblem ? JSON.parse(text).detail : `The server answers ${reply.status}.`);
@@ -53,20 +53,32 @@ async function call(route, options) {
  * @param {AbortSignal} [signal]
  * @returns {Promise<T>}
  */
-export function get(route, query = {}, signal) {
+export async function get(route, query = {}, signal) {
   const given = Object.entries(query).flatMap(([key, value]) => (value ? [[key, String(value)]] : []));
   const limits = [AbortSignal.timeout(route === "status" ? 5000 : 120_000), ...(signal ? [signal] : [])];
-  return call(`${route}?${new URLSearchParams(given)}`, { signal: AbortSignal.any(limits) });
+  return (await call(`${route}?${new URLSearchParams(given)}`, { signal: AbortSignal.any(limits) })).body;
+}
+
+/**
+ * One definition as it is stored now.
+ * @template T
+ * @param {string} collection
+ * @param {string} name
+ * @returns {Promise<Tagged<T>>}
+ */
+export function getDefinition(collection, name) {
+  return call(`${collection}/${name}`, { signal: AbortSignal.timeout(120_000) });
 }
 
 /**
  * @template T
  * @param {string} route
  * @param {unknown} body
+ * @param {Record<string, string>} headers
  * @returns {Promise<T>}
  */
-export function post(route, body) {
-  return call(route, { method: "POST", body: JSON.stringify(body) });
+export async function post(route, body, headers = {}) {
+  return (await call(route, { method: "POST", body: JSON.stringify(body), headers })).body;
 }
 
 /**

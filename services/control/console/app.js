@@ -6,7 +6,7 @@ import { conflictsPage } from "./conflicts.js";
 import { h } from "./dom.js";
 import { livePage } from "./live.js";
 import { overviewPage } from "./overview.js";
-import { field, notice, panel } from "./parts.js";
+import { field, notice, panel, withdrawQuestion } from "./parts.js";
 import { streamPage } from "./stream.js";
 import { subscribePage } from "./subscribe.js";
 
@@ -31,6 +31,7 @@ let visit = new AbortController();
 function open(page, name) {
   visit.abort();
   visit = new AbortController();
+  withdrawQuestion();
   document.title = "Millrace";
   main.replaceChildren(h("div", { class: "page" }, page(visit.signal, name)));
   byId("sign-out").hidden = !sessionStorage.getItem("token");

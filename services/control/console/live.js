@@ -32,6 +32,7 @@ export function livePage(signal) {
   const restart = () => {
     watch.abort();
     watch = new AbortController();
+    show(list);
     const [own, asked] = [AbortSignal.any([signal, watch.signal]), { queue: queue.value, table: table.value.trim() }];
     /** @type {{after: string | null, shown: Transaction[]}} */
     let { after, shown } = { after: null, shown: [] };
@@ -56,6 +57,8 @@ export function livePage(signal) {
     const before = queue.value;
     const ofSources = options(sources.map(({ source }) => [source, `source ${source}`]));
     show(queue, ofSources, options(streams.map((stream) => [nameOf(stream), nameOf(stream)])));
+    // Options are redrawn in place, so the chosen one may have come to stand for another queue.
+    if ([...queue.options].some((option) => option.value === before)) queue.value = before;
     if (!queue.value) show(list, quiet("There is no queue yet."));
     else if (queue.value !== before) restart();
   });

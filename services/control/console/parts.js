@@ -100,32 +100,48 @@ function confirmed(question, yes) {
   });
 }
 
+/** Cancels an open question, for when what it asks about is no longer shown. */
+export function withdrawQuestion() {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close("no");
+}
+
 /** Where a page's buttons say how their work is going. One piece of work runs at a time. */
 export class Outcome {
   element = h("div", { role: "status" });
-  #isBusy = false;
+  /** @type {AbortController | null} */
+  #running = null;
 
   /**
    * @param {string} doing
-   * @param {() => Promise<Child>} work Returns what to show.
+   * @param {(cleared: AbortSignal) => Promise<Child>} work Returns what to show.
    */
   async run(doing, work) {
-    if (this.#isBusy) return this.element.append(notice("warn", `${doing}: not done. Try again once that has ended.`));
-    this.#isBusy = true;
+    if (this.#running) return this.element.append(notice("warn", `${doing}: not done. Try again once that has ended.`));
+    this.#running = new AbortController();
+    const cleared = this.#running.signal;
     show(this.element, notice("busy", `${doing}…`));
     const failed = (/** @type {Error} */ error) => notice("bad", error.message);
-    show(this.element, await work().catch(failed));
-    this.#isBusy = false;
+    const result = await work(cleared).catch(failed);
+    if (cleared.aborted) return;
+    show(this.element, result);
+    this.#running = null;
+  }
+
+  /** Takes away what is shown. Work that is under way will show nothing, and holds up no other. */
+  clear() {
+    this.#running?.abort();
+    this.#running = null;
+    show(this.element);
   }
 
   /**
    * @param {string} label
-   * @param {() => Promise<Child>} work
+   * @param {(cleared: AbortSignal) => Promise<Child>} work
    * @param {string} [question] Asked first, for what cannot be undone.
    */
   button(label, work, question) {
     const onclick = async () => {
-      if (!question || this.#isBusy || (await confirmed(question, label))) await this.run(label, work);
+      if (!question || this.#running || (await confirmed(question, label))) await this.run(label, work);
     };
     return h("button", { type: "button", onclick }, label);
   }

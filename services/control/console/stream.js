@@ -7,7 +7,20 @@ import { conflictsTable } from "./conflicts.js";
 import { h, show } from "./dom.js";
 import { count, duration, nameOf, size, time } from "./format.js";
 import { transactionView } from "./live.js";
-import { badge, field, notice, Outcome, options, panel, progress, prose, quiet, table, toneOf } from "./parts.js";
+import {
+  badge,
+  field,
+  notice,
+  Outcome,
+  options,
+  panel,
+  progress,
+  prose,
+  quiet,
+  table,
+  toneOf,
+  withdrawQuestion,
+} from "./parts.js";
 
 /**
  * @param {Stream} stream
@@ -76,8 +89,10 @@ function standing(stream, outcome, blocking) {
 function charts(signal, stream) {
   const pictures = h("div", { class: "halves" });
   const look = async () => {
+    const since = span.value;
     /** @type {{samples: Sample[]}} */
-    const { samples } = await get("history", { stream, since: span.value, points: 180 }, signal);
+    const { samples } = await get("history", { stream, since, points: 180 }, signal);
+    if (since !== span.value) return;
     if (samples.length === 0) return show(pictures, quiet("There are no samples yet."));
     /** @type {Parameters<typeof chart>[2]} */
     const stages = [
@@ -119,14 +134,17 @@ async function blockingTransaction(queue, sequence) {
 export function streamPage(signal, name) {
   const [top, tables, outcome] = [h("div", { class: "page" }), h("div"), new Outcome()];
   /** @type {Map<number | null, () => Child>} */
-  const blocking = new Map();
+  let blocking = new Map();
   const details = h("div", { class: "page" });
   let known = new AbortController();
   poll(signal, 1000, async () => {
     /** @type {Status} */
     const status = await get("status", {}, signal);
     const stream = status.streams.find((own) => nameOf(own) === name);
+    // A stream that is defined anew under this name uses the same numbers for other transactions.
+    if (!stream || !blocking.has(stream.blocked_sequence)) blocking = new Map();
     if (!stream) {
+      withdrawQuestion();
       known.abort();
       known = new AbortController();
       show(details);
@@ -134,14 +152,14 @@ export function streamPage(signal, name) {
     }
     const sequence = stream.blocked_sequence;
     if (sequence !== null && !blocking.has(sequence)) {
-      blocking.set(sequence, () => null);
+      const views = blocking.set(sequence, () => null);
       const failed = (/** @type {Error} */ error) => {
-        setTimeout(() => blocking.delete(sequence), 10_000);
+        setTimeout(() => views.delete(sequence), 10_000);
         return () => quiet(`The transaction cannot be shown: ${error.message}`);
       };
       blockingTransaction(name, sequence)
         .catch(failed)
-        .then((view) => blocking.set(sequence, view));
+        .then((view) => views.set(sequence, view));
     }
     document.title = `${name} is ${stream.state} · Millrace`;
     const warnings = stream.warnings.map((warning) => notice("warn", warning));

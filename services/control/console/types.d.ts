@@ -5,6 +5,12 @@ type Child = Node | string | null | undefined | false | Child[];
 /** A page ends its polling when `signal` says that it has been left. */
 type Page = (signal: AbortSignal, name: string) => Child;
 
+/** A reply with its ETag. */
+interface Tagged<T> {
+  body: T;
+  tag: string | null;
+}
+
 interface LoadProgress {
   step: string;
   tables_done: number;
@@ -41,9 +47,14 @@ interface Status {
   alerts: { alert: string; subject: string; message: string }[];
 }
 
+interface Connection {
+  url: string;
+  topic?: string;
+}
+
 interface Definitions {
-  sources?: Record<string, { url: string }>;
-  destinations?: Record<string, { url: string }>;
+  sources?: Record<string, Connection>;
+  destinations?: Record<string, Connection>;
   subscriptions?: Record<string, unknown>;
   peer_groups?: Record<string, { members: string[]; winner?: string }>;
 }
