@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 pub use crate::state::State;
 use crate::{
-    After, ConflictRecord, Pattern,
+    After, ColumnPattern, ConflictRecord, Pattern,
     compare::Compared,
     definitions::{Destination, Difference, Invalid, Source},
     monitor::Alert,
@@ -55,6 +55,9 @@ pub struct StreamStatus {
     pub load: Option<LoadProgress>,
     pub tables: Vec<TableStatus>,
     pub warnings: Vec<String>,
+    /// New tables and columns that wait for `accept`.
+    #[serde(default)]
+    pub held: Vec<HeldStatus>,
     /// What it would have delivered, if it is a dry run.
     #[serde(default)]
     pub dry_run: Option<Counts>,
@@ -64,6 +67,24 @@ pub struct StreamStatus {
     /// Set for a remote site.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mailbox: Option<crate::site::MailboxStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct HeldStatus {
+    pub table: String,
+    /// Absent if the whole table is new.
+    pub column: Option<String>,
+}
+
+/// With neither tables nor columns, it is about all that is held back.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Accept {
+    pub stream: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Pattern>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub columns: Vec<ColumnPattern>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::definitions::NewObjects;
+use crate::hold::Hold;
 use crate::{
     TableName, TableRef,
     definitions::{
@@ -18,6 +20,8 @@ pub struct Shaping {
     pub rules: Rules,
     pub origin: Option<Origin>,
     pub mask_key: Option<Secret>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub new_objects: Option<NewObjects>,
     pub consolidate: Consolidate,
     pub dry_run: bool,
     pub load: LoadMode,
@@ -52,6 +56,7 @@ impl Definitions {
                 .clone()
                 .map(|column| Origin { column, source: subscription.source.clone() }),
             mask_key: subscription.mask_key.clone(),
+            new_objects: subscription.new_objects,
             consolidate: subscription.consolidate,
             dry_run: subscription.dry_run,
             load: subscription.load,
@@ -73,11 +78,26 @@ impl Shaping {
         let touches = |rule: &Rule| {
             Rule { ddl: None, mode: rule.mode.filter(|mode| *mode != Mode::Mirror), ..rule.clone() } != Rule::default()
         };
-        self.binds_all() || self.rules.values().any(touches)
+        self.shapes_all() || self.rules.values().any(touches)
+    }
+
+    pub fn holds_new_objects(&self) -> bool {
+        let masks = || self.rules.values().any(|rule| !rule.mask.is_empty());
+        self.new_objects.map_or_else(masks, |choice| choice == NewObjects::Hold)
+    }
+
+    /// Whether any table needs a binding.
+    pub fn binds_any(&self) -> bool {
+        self.touches_rows() || self.holds_new_objects()
     }
 
     /// Whether tables without a rule need their columns known, too.
     pub fn binds_all(&self) -> bool {
+        self.shapes_all() || self.holds_new_objects()
+    }
+
+    /// Whether the changes of tables without a rule are worked on, too.
+    pub fn shapes_all(&self) -> bool {
         self.origin.is_some() || self.consolidate != Consolidate::Off || self.uploads || self.joins()
     }
 
@@ -91,10 +111,10 @@ impl Shaping {
 
     /// The rules that match, each laid over the less exact ones.
     pub fn rule_for(&self, table: &TableRef) -> Rule {
-        let mut matching: Vec<_> = self.rules.iter().filter(|(pattern, _)| pattern.matches(table)).collect();
+        let mut matching: Vec<_> = self.rules.iter().filter(|(pattern, _)| pattern.reaches(table)).collect();
         matching.sort_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)));
         let merged = matching.into_iter().fold(Rule::default(), |merged, (pattern, rule)| {
-            // A partition goes to its parent's schema under its own name.
+            // An heir goes to its parent's schema under its own name.
             let target = rule
                 .target
                 .clone()
@@ -109,7 +129,7 @@ impl Shaping {
     }
 
     pub fn exactness(&self, table: &TableRef) -> Option<(bool, usize)> {
-        self.rules.keys().filter(|pattern| pattern.matches(table)).map(|pattern| pattern.exactness()).max()
+        self.rules.keys().filter(|pattern| pattern.reaches(table)).map(|pattern| pattern.exactness()).max()
     }
 }
 
@@ -122,6 +142,8 @@ pub struct Binding {
     /// The table as it was called when it first had a rule.
     pub bound_as: TableRef,
     pub columns: Vec<BoundColumn>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hold: Hold,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -136,6 +158,12 @@ pub struct BoundColumn {
     pub type_id: u32,
     #[serde(default)]
     pub type_modifier: i32,
+    /// It is new, and is not sent until it has been accepted.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_held: bool,
+    /// Its values are masks by the time that they are shaped, as in the rows that the router keeps for slices.
+    #[serde(skip)]
+    pub is_masked_already: bool,
 }
 
 impl BoundColumn {
@@ -145,6 +173,11 @@ impl BoundColumn {
 }
 
 impl Binding {
+    /// False for one that only looks out for new columns.
+    pub fn has_effect(&self) -> bool {
+        self.rule != Rule::default() || self.columns.iter().any(|column| column.is_held)
+    }
+
     /// Whether the destination's table has other columns, or another name or key, than the source's.
     pub fn reshapes(&self) -> bool {
         let Rule { target, columns, rename, computed, mask, key, .. } = &self.rule;
@@ -183,6 +216,14 @@ impl TableRef {
             };
             table.binding.as_deref().map(of).unwrap_or_default()
         };
-        terms(self) == terms(other)
+        let ([own, others], held) = ([self, other].map(|table| table.binding.as_deref()), |binding: &Binding| {
+            binding.columns.iter().filter(|column| column.is_held).map(|column| column.number).collect::<Vec<_>>()
+        });
+        let sends_what_was_held = |binding: Option<&Binding>, earlier: Option<&Binding>| {
+            earlier.map(held).unwrap_or_default().into_iter().any(|number| {
+                binding.is_none_or(|it| it.columns.iter().any(|column| column.number == number && !column.is_held))
+            })
+        };
+        terms(self) == terms(other) && !sends_what_was_held(own, others) && !sends_what_was_held(others, own)
     }
 }

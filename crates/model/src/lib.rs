@@ -10,6 +10,7 @@ mod conflict;
 pub mod copy;
 pub mod definitions;
 mod fault;
+pub mod hold;
 mod id;
 pub mod log;
 mod memory;
@@ -37,7 +38,9 @@ pub use conflict::{Conflict, ConflictKind, ConflictRecord, Contest, Resolution, 
 pub use fault::{Fault, Result, Severity, printable};
 pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};
-pub use name::{Pattern, Selection, TableName, TableRef, Target, quote_identifier, quote_literal};
+pub use name::{
+    ColumnPattern, Pattern, Selection, TableName, TableRef, Target, quote_identifier, quote_literal, shell_word,
+};
 pub use passage::{Latency, Passage, TraceContext};
 pub use pause::Pause;
 pub use position::{After, Cursor, Lsn, Position};

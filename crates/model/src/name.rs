@@ -16,6 +16,12 @@ pub fn quote_literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
+/// The text as one word of a shell command that users are told to run.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "_.-/:@".contains(c));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TableName {
     pub schema: String,
@@ -33,8 +39,7 @@ impl TableName {
 
     /// The name as one word of a shell command that users are told to run.
     pub fn shell_word(&self) -> String {
-        let shown = self.to_string();
-        if shown.contains('"') { format!("'{}'", shown.replace('\'', r"'\''")) } else { shown }
+        shell_word(&self.to_string())
     }
 }
 
@@ -57,6 +62,9 @@ pub struct TableRef {
     /// The tables of which this is a partition.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ancestors: Vec<TableName>,
+    /// The tables that it inherits from, directly or not, without being a partition.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inherits: Vec<TableName>,
     /// Its rule in the subscription whose table it is here.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub binding: Option<Arc<Binding>>,
@@ -64,7 +72,12 @@ pub struct TableRef {
 
 impl TableRef {
     pub fn named(id: u32, name: TableName) -> Self {
-        Self { id, name, ancestors: Vec::new(), binding: None }
+        Self { id, name, ancestors: Vec::new(), inherits: Vec::new(), binding: None }
+    }
+
+    /// The tables whose queries show its rows.
+    pub fn parents(&self) -> impl Iterator<Item = &TableName> {
+        self.ancestors.iter().chain(&self.inherits)
     }
 }
 
@@ -135,6 +148,16 @@ impl Pattern {
     /// A pattern for a partitioned table takes in its partitions.
     pub fn matches(&self, table: &TableRef) -> bool {
         self.matches_name(&table.name) || table.ancestors.iter().any(|name| self.matches_name(name))
+    }
+
+    /// A rule also holds for the tables that inherit from its own.
+    pub fn reaches(&self, table: &TableRef) -> bool {
+        self.matches_name(&table.name) || table.parents().any(|name| self.matches_name(name))
+    }
+
+    /// Whether it is this very name, without wildcards.
+    pub fn names(&self, name: &TableName) -> bool {
+        self.matches_name(name) && self.exactness().0
     }
 
     /// For the schema and for the table, as patterns of SQL's LIKE.
@@ -213,6 +236,55 @@ impl From<Pattern> for String {
 }
 
 impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// `TABLE.COLUMN`, where both may have wildcards.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct ColumnPattern {
+    text: String,
+    table: Pattern,
+    column: Part,
+}
+
+impl ColumnPattern {
+    pub fn matches(&self, table: &TableRef, column: &str) -> bool {
+        self.table.reaches(table) && self.column.matches(column)
+    }
+}
+
+impl FromStr for ColumnPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // A dot may also stand within quotes.
+        let split_at = |(dot, _): (usize, &str)| match Part::take(&text[dot + 1..]) {
+            Ok((column, "")) => Some(Self { text: text.into(), table: text[..dot].parse().ok()?, column }),
+            _ => None,
+        };
+        let found = text.rmatch_indices('.').filter(|_| text.len() <= 2 * Pattern::LONGEST).find_map(split_at);
+        found.ok_or_else(|| "write a column with its table, as in public.customers.phone".into())
+    }
+}
+
+impl TryFrom<String> for ColumnPattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<ColumnPattern> for String {
+    fn from(pattern: ColumnPattern) -> String {
+        pattern.text
+    }
+}
+
+impl fmt::Display for ColumnPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }

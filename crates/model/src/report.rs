@@ -1,12 +1,13 @@
 //! What operators ask of the services, and what the services say back, through the store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::hold::ColumnId;
 use crate::{
-    After, Backlog, Fault, Id, Latency, Op, Position, Selection, TableRef,
+    After, Backlog, Fault, Id, Latency, Op, Pattern, Position, Selection, TableRef,
     binding::Shaping,
     definitions::{Destination, Invalid, Source},
     peer::Peer,
@@ -38,6 +39,9 @@ pub struct Orders {
     /// The last load that a site has asked for: its database, and its number for that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wanted: Option<(Id, u64)>,
+    /// The held tables and columns that are to be sent.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub accepted: BTreeSet<ColumnId>,
 }
 
 /// A manual load, from `load --begin` on.
@@ -306,6 +310,9 @@ pub struct Wish {
     pub selection: Selection,
     /// With a stand-in for its mask key.
     pub shaping: Shaping,
+    /// The rules that have matched a table before, which may since have been renamed or dropped.
+    #[serde(default)]
+    pub matched_rules: BTreeSet<Pattern>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -316,6 +323,9 @@ pub struct Inspection {
     /// Rules that do not fit their tables.
     #[serde(default)]
     pub misfits: Vec<Invalid>,
+    /// Rules that hide data, and have never matched a table.
+    #[serde(default)]
+    pub unmatched: Vec<Invalid>,
     /// What does not follow from this source, each with its remedy.
     #[serde(default)]
     pub gaps: Vec<String>,

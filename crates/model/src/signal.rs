@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::hold::Holding;
 use crate::{
     Id, Selection, TableRef,
     binding::Shaping,
@@ -88,4 +89,6 @@ pub struct Route {
     pub shaping: Shaping,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slicing: Option<Slicing>,
+    #[serde(default, skip_serializing_if = "crate::definitions::is_default")]
+    pub holding: Holding,
 }

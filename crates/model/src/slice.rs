@@ -24,6 +24,9 @@ pub struct Keeping {
     /// It has all rows.
     pub is_filled: bool,
     pub tables: BTreeMap<u32, KeptTable>,
+    /// Tells the key under which its rows are masked from any other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mask_check: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +48,24 @@ pub struct KeptColumn {
     pub base_type: u32,
     /// What rows that are older than the column have in it.
     pub fill: Option<String>,
+    #[serde(default)]
+    pub kept_as: KeptAs,
+}
+
+/// What the store has of a column's values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeptAs {
+    #[default]
+    Value,
+    Mask,
+    Null,
+}
+
+impl Keeping {
+    pub fn has_masks(&self) -> bool {
+        self.tables.values().flat_map(|table| &table.columns).any(|column| column.kept_as == KeptAs::Mask)
+    }
 }
 
 /// The rows of one table that have the same values in one of its indexes.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millrace_model::hold::Hold;
 use millrace_model::{
     TableRef,
     binding::{Binding, BoundColumn, Shaping},
@@ -32,14 +33,21 @@ pub fn bind(
         return None;
     }
     let rule = rule.unwrap_or_default();
+    let held_so_far = earlier.filter(|_| shaping.holds_new_objects()).map_or(Hold::Nothing, |earlier| earlier.hold);
     let binding = Binding {
+        hold: held_so_far,
         mask_key: shaping.mask_key.clone().filter(|_| !rule.mask.is_empty()),
         rule,
         origin: shaping.origin.clone(),
         bound_as: bound_as.clone(),
         columns: earlier.map(|earlier| earlier.columns.clone()).unwrap_or_default(),
     };
-    Some(rebind(&binding, columns))
+    let mut binding = rebind(&binding, columns);
+    // The columns that it has when holding begins are not new.
+    if shaping.holds_new_objects() && held_so_far == Hold::Nothing {
+        Arc::make_mut(&mut binding).hold = Hold::NewColumns;
+    }
+    Some(binding)
 }
 
 /// The same rule over the columns as they are now. Each keeps the name by which the rule knows it.
@@ -47,6 +55,7 @@ pub fn rebind(binding: &Binding, mut columns: Vec<BoundColumn>) -> Arc<Binding> 
     for column in &mut columns {
         let earlier = binding.columns.iter().find(|earlier| earlier.number == column.number);
         column.known_as = earlier.map(|earlier| earlier.rule_name().to_owned()).filter(|known| *known != column.name);
+        column.is_held = binding.hold != Hold::Nothing && earlier.is_none_or(|earlier| earlier.is_held);
     }
     Arc::new(Binding { columns, ..binding.clone() })
 }
@@ -59,10 +68,11 @@ pub fn described_columns(objects: &[Object], table: u32) -> Vec<BoundColumn> {
         Some(BoundColumn {
             number: object.key.2,
             name: object.name.clone(),
-            known_as: None,
+
             meaning: column.meaning,
             type_id: column.type_id,
             type_modifier: column.type_modifier,
+            ..BoundColumn::default()
         })
     };
     let mut columns: Vec<BoundColumn> = own.filter_map(bound).collect();
@@ -73,6 +83,7 @@ pub fn described_columns(objects: &[Object], table: u32) -> Vec<BoundColumn> {
 
 /// Whether the table's binding is what these rules make of it. `shaping` has its mask key.
 pub fn is_current(shaping: &Shaping, table: &TableRef) -> bool {
-    let binding = bind(&without_key(shaping), table, Vec::new(), table.binding.as_deref());
+    let columns = table.binding.as_ref().map(|binding| binding.columns.clone()).unwrap_or_default();
+    let binding = bind(&without_key(shaping), table, columns, table.binding.as_deref());
     table.delivers_as(&TableRef { binding, ..table.clone() })
 }

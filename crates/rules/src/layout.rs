@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use millrace_model::slice::KeptAs;
 use millrace_model::{
     binding::{Binding, BoundColumn},
     definitions::{Mode, history, nearest},
@@ -40,6 +41,7 @@ impl Output {
 pub struct Layout {
     pub(crate) outputs: Vec<Output>,
     pub(crate) filter: Option<Expression>,
+    filter_inputs: Vec<usize>,
     /// The source must log whole old rows for it.
     pub needs_old_rows: bool,
     /// The destination's names for an append-only table's position and length.
@@ -113,6 +115,7 @@ impl Layout {
         let (masked, renamed) = (all("mask", &mut rule.mask.iter())?, all("rename", &mut rule.rename.keys())?);
         let is_sent = |index: &usize| {
             listed.as_ref().is_none_or(|listed| listed.contains(index))
+                && !columns[*index].is_held
                 && !(binding.reshapes() && columns[*index].meaning.generated)
         };
         let mut outputs = Vec::new();
@@ -196,6 +199,24 @@ impl Layout {
             // A row that enters the filter must arrive whole.
             || filter.as_ref().is_some_and(|(_, inputs)| beyond_key(inputs) || outputs.iter().any(|output| is_large(&output.inputs())))
             || outputs.iter().any(|output| output.is_key && beyond_key(&output.inputs()) || output.inputs().len() > 1 && is_large(&output.inputs()));
-        Ok(Self { outputs, filter: filter.map(|(filter, _)| filter), needs_old_rows, append_columns })
+        let (filter, filter_inputs) = filter.unzip();
+        Ok(Self { outputs, filter, filter_inputs: filter_inputs.unwrap_or_default(), needs_old_rows, append_columns })
+    }
+
+    /// The least that it takes of this column's values to shape a row.
+    pub(crate) fn needs(&self, index: usize) -> KeptAs {
+        let is_masked = |output: &Output| matches!(output.content, Content::Masked(_));
+        let mut readers = self.outputs.iter().filter(|output| output.inputs().contains(&index)).peekable();
+        match readers.peek() {
+            _ if self.filter_inputs.contains(&index) => KeptAs::Value,
+            None => KeptAs::Null,
+            Some(_) => {
+                if readers.all(is_masked) {
+                    KeptAs::Mask
+                } else {
+                    KeptAs::Value
+                }
+            }
+        }
     }
 }

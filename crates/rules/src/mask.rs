@@ -14,6 +14,11 @@ impl Masker {
         Ok(key.map(|key| Self(Hmac::new_from_slice(key.as_bytes()).expect("HMAC takes a key of any length"))))
     }
 
+    /// Differs from key to key.
+    pub fn check(&self) -> String {
+        String::from_utf8_lossy(&self.mask(b"millrace")[..8]).into_owned()
+    }
+
     /// In hexadecimal.
     pub fn mask(&self, value: &[u8]) -> [u8; 64] {
         let mut text = [0; 64];

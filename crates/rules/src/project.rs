@@ -9,6 +9,7 @@ use std::{
     sync::Arc,
 };
 
+use millrace_model::hold::ColumnId;
 use millrace_model::{
     TableName, TableRef,
     binding::Binding,
@@ -235,8 +236,16 @@ pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableR
     let partitioned: BTreeSet<Key> =
         objects.iter().filter(|it| it.table().is_some_and(|it| it.partition_by.is_some())).map(|it| it.key).collect();
 
+    let held_columns: BTreeSet<ColumnId> = ruled
+        .iter()
+        .flat_map(|(id, ruled)| ruled.binding.columns.iter().filter(|it| it.is_held).map(|it| (*id, it.number)))
+        .collect();
+    let is_held = |object: &Object| {
+        let own = object.column().map(|_| (object.key.1, object.key.2));
+        own.iter().chain(&object.columns_used).any(|column| held_columns.contains(column))
+    };
     let mut kept = Vec::new();
-    for mut object in objects {
+    for mut object in objects.into_iter().filter(|object| !is_held(object)) {
         if let (Some(Detail::Table(described)), Some(ruled)) = (&mut object.detail, of(object.key)) {
             described.table.binding = Some(ruled.binding.clone());
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millrace_model::hold::Hold;
 use millrace_model::{
     Change, Op, RowWriter, Shape, ShapeColumn, TableRef, Value,
     binding::{Binding, BoundColumn},
@@ -16,6 +17,12 @@ use crate::{
 };
 
 const TEXT: u32 = 25;
+/// A failure that a load gets past.
+pub const SWAPPED_NAMES: &str = "its columns have swapped names";
+
+fn rule_hides_columns(binding: &Binding) -> bool {
+    !binding.rule.mask.is_empty() || binding.rule.columns.is_some()
+}
 
 /// For changes of one shape.
 pub struct RowShaper {
@@ -42,12 +49,20 @@ impl RowShaper {
                 number: -number,
                 name: sent.name.clone(),
                 meaning,
+                is_held: binding.hold != Hold::Nothing,
                 ..BoundColumn::default()
             });
             column.meaning.in_key = if input.full_identity { column.meaning.in_key } else { sent.identifies };
             column
         };
-        let layout = Layout::new(binding, &(1..).zip(&input.columns).map(bound).collect::<Vec<_>>())?;
+        let columns: Vec<BoundColumn> = (1..).zip(&input.columns).map(bound).collect();
+        // Columns are logged in the order of their numbers, so a name has passed to another column unannounced.
+        if !columns.iter().map(|column| column.number).filter(|number| *number > 0).is_sorted()
+            && rule_hides_columns(binding)
+        {
+            return Err(SWAPPED_NAMES.into());
+        }
+        let mut layout = Layout::new(binding, &columns)?;
         if masker.is_none() && !binding.rule.mask.is_empty() {
             return Err(
                 "mask: the key cannot be read here; give the router and capture the secret that mask_key names".into(),
@@ -72,9 +87,19 @@ impl RowShaper {
             omissions: rule.omissions(),
             columns: layout.outputs.iter().map(column).collect(),
         };
+        for output in &mut layout.outputs {
+            if let Some(index) = output.source().filter(|index| columns[*index].is_masked_already) {
+                output.content = Content::Column(index);
+            }
+        }
         let (input, binding, masker, (old, new)) =
             (input.clone(), binding.clone(), masker.cloned(), Default::default());
         Ok(Self { input, output: output.into(), binding, layout, masker, old, new })
+    }
+
+    /// Whether any column is left out.
+    pub fn drops_columns(&self) -> bool {
+        self.output.columns.len() < self.input.columns.len()
     }
 
     fn passes(&self, row: &[Value<'_>]) -> Result<bool, Failure> {

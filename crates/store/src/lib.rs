@@ -45,7 +45,7 @@ pub use mailboxes::Mailbox;
 pub use monitor::{NewSample, Round};
 pub use node::{Node, Scope};
 pub use overview::{Overview, WorkerState};
-pub use plan::{CapturePlan, Pending, Plan, StreamPlan};
+pub use plan::{CapturePlan, MatchedRules, Pending, Plan, StreamPlan};
 pub use supervisor::{Work, supervise};
 
 use link::{InTime, Link, SESSION};

@@ -1,7 +1,10 @@
 //! What the services are to do: every capture and every stream, read in one snapshot.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use millrace_model::hold::HeldObjects;
 use millrace_model::{
-    Fault, Id, Installation, Result, Selection,
+    Fault, Id, Installation, Pattern, Result, Selection,
     binding::Shaping,
     definitions::{Destination, Source},
     peer::{Membership, Peer},
@@ -12,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::PgExecutor;
 use uuid::Uuid;
 
-use crate::{InTime, Service, Store, decode};
+use crate::{InTime, Service, Store, decode, encode};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Plan {
@@ -38,6 +41,9 @@ pub struct Pending {
     pub mends: bool,
 }
 
+/// By subscription: the patterns of the rules that have matched a table.
+pub type MatchedRules = BTreeMap<String, BTreeSet<Pattern>>;
+
 /// A source, for as long as it has streams.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CapturePlan {
@@ -54,6 +60,8 @@ pub struct CapturePlan {
     pub renewals: u64,
     /// Why its log cannot be read on, if so.
     pub lost: Option<String>,
+    pub held: HeldObjects,
+    pub matched_rules: MatchedRules,
     pub ending: bool,
 }
 
@@ -89,8 +97,14 @@ impl CapturePlan {
             reroutes: 0,
             renewals: 0,
             lost: None,
+            held: HeldObjects::new(),
+            matched_rules: MatchedRules::new(),
             ending: false,
         }
+    }
+
+    pub fn rules_matched_in(&self, subscription: &str) -> BTreeSet<Pattern> {
+        self.matched_rules.get(subscription).cloned().unwrap_or_default()
     }
 
     pub fn log_queue(&self, installation: &Installation) -> String {
@@ -229,6 +243,16 @@ impl Plan {
 }
 
 impl Store {
+    pub async fn set_held_objects(&self, capture: &Id, held: &HeldObjects) -> Result<()> {
+        let query = sqlx::query("UPDATE captures SET held = $2::jsonb WHERE id = $1");
+        self.change_plan_by(query.bind(capture.as_str()).bind(encode(held))).await
+    }
+
+    pub async fn set_matched_rules(&self, capture: &Id, matched: &MatchedRules) -> Result<()> {
+        let query = sqlx::query("UPDATE captures SET matched_rules = $2::jsonb WHERE id = $1");
+        self.change_plan_by(query.bind(capture.as_str()).bind(encode(matched))).await
+    }
+
     pub async fn plan(&self) -> Result<Plan> {
         Plan::read(self, &self.pool()).await
     }

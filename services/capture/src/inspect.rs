@@ -65,6 +65,7 @@ async fn look(inquiry: &Inquiry, secrets: &Arc<dyn Secrets>) -> Result<Inspectio
         changes,
         findings: layout.findings,
         misfits: layout.misfits,
+        unmatched: layout.unmatched,
         gaps,
         cannot_follow,
         ..Inspection::default()

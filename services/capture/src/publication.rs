@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use millrace_model::hold::{ColumnId, Holding};
 use millrace_model::{Id, Result, Route, Signal, TableRef, peer::Membership, printable, report::Wish, slice::Slicing};
 use millrace_postgres::source::{Outcome, Source, Step};
 use millrace_rules::without_key;
@@ -22,6 +23,8 @@ pub(crate) struct Wanted {
     /// The streams that go to consumers.
     listeners: Vec<Id>,
     subscribers: BTreeMap<Id, Vec<String>>,
+    accepted: BTreeMap<Id, BTreeSet<ColumnId>>,
+    is_from_topic: bool,
 }
 
 impl Wanted {
@@ -34,11 +37,25 @@ impl Wanted {
             subscription: stream.subscription.clone(),
             selection: stream.selection.clone(),
             shaping: without_key(&stream.shaping),
+            matched_rules: plan
+                .capture(capture)
+                .map(|it| it.rules_matched_in(&stream.subscription))
+                .unwrap_or_default(),
         };
         let (subscriptions, streams) = grouped.into_values().map(|(stream, streams)| (wish(stream), streams)).unzip();
         let listeners = plan.streams_of(capture).filter(|stream| !stream.ending && stream.settings.is_for_consumers());
         let subscribers = plan.streams_of(capture).map(|own| (own.id.clone(), own.subscribers().to_vec())).collect();
-        Self { subscriptions, streams, listeners: listeners.map(|stream| stream.id.clone()).collect(), subscribers }
+        Self {
+            subscriptions,
+            streams,
+            listeners: listeners.map(|stream| stream.id.clone()).collect(),
+            subscribers,
+            accepted: plan
+                .streams_of(capture)
+                .map(|stream| (stream.id.clone(), stream.orders.accepted.clone()))
+                .collect(),
+            is_from_topic: plan.capture(capture).is_some_and(|capture| capture.settings.url.is_kafka()),
+        }
     }
 
     /// A source is in at most one peer group.
@@ -67,6 +84,11 @@ impl Wanted {
             is_unseeded: false,
             selection: Some(wish.selection.clone()),
             shaping: wish.shaping.clone(),
+            holding: Holding {
+                accepted: streams.iter().flat_map(|id| &self.accepted[id]).copied().collect(),
+                is_open_ended: self.is_from_topic,
+                ..Holding::default()
+            },
             slicing: wish.shaping.slices().then(|| Slicing {
                 subscribers: streams.iter().map(|id| (id.clone(), self.subscribers[id].clone())).collect(),
                 parents: parents.clone(),

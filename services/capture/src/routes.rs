@@ -9,7 +9,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use millrace_model::{Result, Route, Signal, printable, schema::SequenceValues};
 use millrace_postgres::source::{Layout, Source, Step};
-use millrace_store::{CapturePlan, Plan, Save};
+use millrace_store::{CapturePlan, MatchedRules, Plan, Save};
 
 use crate::{
     guards::{self, guards},
@@ -85,7 +85,12 @@ impl Follower<'_> {
             self.source.set_selections(has_triggers.then_some(&wanted.subscriptions)).await?;
         }
         let mut member = peers::set_up(&mut self.source, &wanted).await?;
-        let Layout { mut steps, mut findings, .. } = self.source.layout(&wanted.subscriptions).await?;
+        let Layout { mut steps, mut findings, matched_rules, .. } = self.source.layout(&wanted.subscriptions).await?;
+        let names = wanted.subscriptions.iter().map(|wish| wish.subscription.clone());
+        let matched: MatchedRules = names.zip(matched_rules).filter(|(_, patterns)| !patterns.is_empty()).collect();
+        if matched != own.matched_rules {
+            capture.node.store.set_matched_rules(&own.id, &matched).await?;
+        }
         findings.append(&mut member.findings);
         for finding in findings.iter().filter(|finding| !capture.latest_report().findings.contains(finding)) {
             tracing::warn!("subscription {}: {}", finding.subscription, finding.message);
@@ -123,13 +128,16 @@ impl Follower<'_> {
 
     /// False if the router must have them before any marker, and a migration is in the way.
     async fn signal_routes(&mut self, wanted: &Wanted, reroutes: u64, member: &peers::Setup) -> Result<bool> {
-        let Layout { tables, parents, steps, fingerprint, .. } = self.source.layout(&wanted.subscriptions).await?;
+        let Layout { tables, parents, steps, fingerprint, unmatched, .. } =
+            self.source.layout(&wanted.subscriptions).await?;
         let left: Routed =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
         let mut latest = (reroutes, wanted.routes(tables, &parents));
         for route in &mut latest.1 {
             let is_group = route.shaping.membership.is_some();
-            route.pending = route.tables.iter().any(|table| left.contains(&table.id)) || is_group && member.is_pending;
+            route.pending = route.tables.iter().any(|table| left.contains(&table.id))
+                || is_group && member.is_pending
+                || unmatched.iter().any(|rule| rule.name == route.subscription);
             route.is_unseeded = is_group && member.is_unseeded;
         }
         if self.signalled.as_ref() == Some(&latest) && !self.is_doubted {

@@ -80,12 +80,23 @@ impl Control {
         Ok(Defined { changes, job, ..Defined::default() })
     }
 
-    /// What capture has to say about each of these sources that a subscription uses.
-    pub(crate) async fn inquire(
+    /// The questions for those sources that have rules which hide data and have not matched a table yet.
+    pub async fn inquiries_for_new_rules(&self, new: Definitions) -> Result<Vec<Inquiry>, Error> {
+        let merged = self.store.definitions().await?.merged(new, false)?;
+        let has_new_rule = |wish: &Wish| {
+            wish.shaping.rules.iter().any(|(pattern, rule)| rule.hides_data() && !wish.matched_rules.contains(pattern))
+        };
+        let mut inquiries = self.inquiries(&merged, merged.sources.keys()).await?;
+        inquiries.retain(|inquiry| inquiry.subscriptions.iter().any(has_new_rule));
+        Ok(inquiries)
+    }
+
+    /// One for each of these sources that a subscription uses.
+    async fn inquiries(
         &self,
         definitions: &Definitions,
         sources: impl Iterator<Item = &String>,
-    ) -> Result<Vec<(String, Option<Inspection>)>, Error> {
+    ) -> Result<Vec<Inquiry>, Error> {
         let plan = self.store.plan().await?;
         let inquiries = sources.filter_map(|source| {
             let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
@@ -94,6 +105,7 @@ impl Control {
                     subscription: name.clone(),
                     selection: subscription.selection(),
                     shaping: without_key(&definitions.shaping(subscription)),
+                    matched_rules: plan.capture_of(source).map(|it| it.rules_matched_in(name)).unwrap_or_default(),
                 })
                 .collect();
             let streams =
@@ -103,12 +115,22 @@ impl Control {
                 subscription,
                 selection,
                 shaping,
+                ..Wish::default()
             }));
             let objects = current_capture(&plan, source).map(|id| self.store.installation.source_objects(&id));
             let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
             Some(Inquiry { source: source.clone(), settings, objects, subscriptions, lists_tables: false })
         });
-        let inquiries: Vec<Inquiry> = inquiries.collect();
+        Ok(inquiries.collect())
+    }
+
+    /// What capture has to say about each of these sources that a subscription uses.
+    pub(crate) async fn inquire(
+        &self,
+        definitions: &Definitions,
+        sources: impl Iterator<Item = &String>,
+    ) -> Result<Vec<(String, Option<Inspection>)>, Error> {
+        let inquiries = self.inquiries(definitions, sources).await?;
         let answers =
             try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(Service::Capture, inquiry))).await?;
         Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
@@ -141,7 +163,9 @@ impl Control {
                 defined.notes.push(format!("source {source} was not examined: no capture service answered"));
                 continue;
             };
-            if let Some(misfit) = inspection.misfits.iter().find(|misfit| is_reruled(&misfit.name)) {
+            if let Some(misfit) =
+                inspection.unmatched.iter().chain(&inspection.misfits).find(|misfit| is_reruled(&misfit.name))
+            {
                 return Err(misfit.clone().into());
             }
             defined.source_changes.extend(inspection.changes.iter().map(|change| format!("source {source}: {change}")));

@@ -1,5 +1,6 @@
 //! What a command sets out to reach, and how a stream stands towards that.
 
+use millrace_model::hold::Held;
 use millrace_model::{Id, api::State};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub(crate) enum Goal {
     /// The switchover with this guard has ended.
     SwitchedOver(String),
     Removed(Vec<Id>),
+    /// The stream's subscription no longer holds these back.
+    Accepted(Id, Vec<Held>),
 }
 
 /// How one stream stands towards a goal.

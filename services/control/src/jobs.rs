@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use millrace_model::hold::Held;
 use millrace_model::{
     Fault, Id, Pause,
     api::{Job, JobResult, JobState, State},
@@ -24,8 +25,8 @@ fn caught_up(view: &View<'_>, marker: u64) -> Standing {
     if view.state().needs_a_person() {
         Standing::Stopped(described(view))
     } else if view.is_caught_up(marker) {
-        let warnings: Vec<String> =
-            view.findings(false).map(|finding| format!("{}: {finding}", view.stream.name())).collect();
+        let warnings = view.findings(false).cloned().chain(view.held_warnings());
+        let warnings: Vec<String> = warnings.map(|warning| format!("{}: {warning}", view.stream.name())).collect();
         Standing::Reached((!warnings.is_empty()).then(|| warnings.join("\n")))
     } else {
         Standing::Pending(described(view))
@@ -129,6 +130,18 @@ fn passed_through(view: &View<'_>, number: u64) -> Standing {
     }
 }
 
+fn accepted(view: &View<'_>, accepted: &[Held]) -> Standing {
+    let names = accepted.iter().map(Held::name).collect::<Vec<_>>().join(", ");
+    let is_still_held = view.held().iter().any(|held| accepted.iter().any(|accepted| accepted.ids == held.ids));
+    let note = match is_still_held {
+        _ if accepted.is_empty() => "nothing is held back".to_owned(),
+        false => format!("its streams load {names}"),
+        true if view.is_source_read() => return Standing::Pending(described(view)),
+        true => format!("its streams load {names} once the source is read again"),
+    };
+    Standing::Reached(Some(millrace_model::printable(&format!("{}: {note}", view.stream.subscription))))
+}
+
 fn removing(view: &View<'_>) -> Standing {
     // Capture tries to clear the source before it reports any fault.
     if view.capture_fault().is_some() && !view.stream.source_cleared {
@@ -167,6 +180,7 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
             streams.iter().map(|(id, order)| of_current(id, &|view| answered(view, *order))).collect()
         }
         Goal::Exported(id, order) => vec![of_current(id, &|view| exported(view, *order))],
+        Goal::Accepted(id, held) => vec![of_current(id, &|view| accepted(view, held))],
         Goal::Compared { numbers, mends } => {
             let is_pending = |number: &u64| overview.plan.comparisons.iter().any(|pending| pending.number == *number);
             numbers

@@ -1,6 +1,7 @@
 //! Owns definitions and operators' commands, and watches over the streams. Data flows without it, except to and from
 //! the sites that sync through its API.
 
+mod accept;
 mod api;
 mod check;
 mod commands;

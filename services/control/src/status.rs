@@ -1,5 +1,7 @@
 //! Sums up what capture, router and apply say about a stream.
 
+use millrace_model::api::HeldStatus;
+use millrace_model::hold::Held;
 use millrace_model::{
     Backlog, Fault, Severity,
     api::{SourceStatus, State, Status, StreamStatus, TableStatus},
@@ -113,12 +115,23 @@ impl<'a> View<'a> {
         own.filter(move |finding| finding.fatal == fatal && (current || !fatal)).map(|finding| &finding.message)
     }
 
-    /// Why one of its subscription's tables is not replicated, if so.
-    pub(crate) fn left_out(&self) -> Option<&String> {
+    pub(crate) fn held(&self) -> &'a [Held] {
+        self.source.held.get(&self.stream.subscription).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn held_warnings(&self) -> impl Iterator<Item = String> {
+        self.held().iter().map(|held| held.warning(&self.stream.subscription))
+    }
+
+    /// Why one of its subscription's tables or columns is not replicated, if so.
+    pub(crate) fn left_out(&self) -> Option<String> {
         let mut findings = self.capture.report.findings.iter();
-        findings
-            .find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out)
-            .map(|finding| &finding.message)
+        let finding = findings.find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out);
+        finding.map(|finding| finding.message.clone()).or_else(|| self.held_warnings().next())
+    }
+
+    pub(crate) fn is_source_read(&self) -> bool {
+        self.capture.alive && self.router.alive && self.capture.fault.is_none() && self.router.fault.is_none()
     }
 
     pub(crate) fn state(&self) -> State {
@@ -168,11 +181,10 @@ impl<'a> View<'a> {
 
     pub(crate) fn lag_seconds(&self) -> Option<f64> {
         let (report, routed) = (&self.apply.report, self.routed());
-        let is_read =
-            self.capture.alive && self.router.alive && self.capture.fault.is_none() && self.router.fault.is_none();
+
         let waiting = (routed.sequence > report.sequence)
             .then(|| (self.now - routed.waiting_since.max(report.committed_at)) as f64 / 1e6);
-        let lag = waiting.or(is_read.then_some(0.0))?.max(self.capture.report.behind_seconds);
+        let lag = waiting.or(self.is_source_read().then_some(0.0))?.max(self.capture.report.behind_seconds);
         Some((lag * 1000.0).round() / 1000.0)
     }
 
@@ -222,10 +234,16 @@ impl<'a> View<'a> {
                 .findings(false)
                 .chain(&report.notes)
                 .cloned()
+                .chain(self.held_warnings())
                 .chain(aside)
                 .chain(differs)
                 .chain(filling)
                 .chain(mailbox.as_ref().and_then(|own| own.trouble.clone()))
+                .collect(),
+            held: self
+                .held()
+                .iter()
+                .map(|held| HeldStatus { table: held.table.name.to_string(), column: held.column.clone() })
                 .collect(),
             differences: last_diff.as_ref().map(|last| last.differences),
             mailbox,

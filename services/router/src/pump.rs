@@ -3,8 +3,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures_util::future::try_join_all;
+use millrace_model::hold::HeldObjects;
 use millrace_model::{Backlog, Fault, Id, Passage, Result, Signal, time};
 use millrace_queue::{Follower, Queues};
+use millrace_rules::held_objects;
 use millrace_store::{CapturePlan, Plan, Save, Store};
 use millrace_telemetry::{Counter, Span, Stage};
 use millrace_wire::{Event, Item, Piece};
@@ -35,6 +37,7 @@ pub(crate) struct Pump<'a> {
     /// Read, and not yet routed.
     pub foreseen: VecDeque<Event>,
     pub is_within_transaction: bool,
+    pub reported_held: HeldObjects,
     /// The version of those last saved with kept rows.
     pub saved_routes: Option<u64>,
     /// Held from reading what is durable until it is saved, so that no older checkpoint follows one with kept rows.
@@ -55,6 +58,7 @@ impl<'a> Pump<'a> {
             let has_rerouted = std::mem::replace(&mut routes_version, self.routing.routes_version) != routes_version;
             if has_rerouted {
                 self.ask_for_kept_rows().await?;
+                self.report_held().await?;
             }
             self.audit().await?;
             let (queues, streams) =
@@ -91,6 +95,24 @@ impl<'a> Pump<'a> {
                 self.store.ask_to_fill(&self.source.id, &route.subscription, keeping).await?;
             }
         }
+        Ok(())
+    }
+
+    /// Before any stream passes the schema change, so that `status` names them once `wait` has returned.
+    async fn report_held(&mut self) -> Result<()> {
+        let held = self.routing.routes.iter().map(|route| (route.subscription.clone(), held_objects(route)));
+        let held: HeldObjects = held.filter(|(_, held)| !held.is_empty()).collect();
+        if held == self.reported_held {
+            return Ok(());
+        }
+        for (subscription, objects) in &held {
+            let is_known = |object: &&_| self.reported_held.get(subscription).is_some_and(|all| all.contains(object));
+            for object in objects.iter().filter(|object| !is_known(object)) {
+                tracing::warn!("subscription {subscription}: {}", object.warning(subscription));
+            }
+        }
+        self.store.set_held_objects(&self.source.id, &held).await?;
+        self.reported_held = held;
         Ok(())
     }
 

@@ -9,30 +9,48 @@ use millrace_model::{
     schema::{Dropped, Key, SchemaChange},
 };
 use millrace_rules::{
-    Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, bind, described_columns, project, rebind, split,
+    Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, SWAPPED_NAMES, bind, described_columns, hold_new_table,
+    project, rebind, sort_out_held, split, withhold_tables,
 };
 
 use crate::audit::Tally;
 
 /// Ties new routes' rules to the columns by which the `earlier` route knew them.
 pub(crate) fn carry_bindings(route: &mut Route, earlier: &Route) {
-    let bound: HashMap<u32, _> =
-        earlier.tables.iter().filter_map(|table| Some((table.id, table.binding.as_ref()?))).collect();
+    let known = earlier.tables.iter().chain(&earlier.holding.tables);
+    let bound: HashMap<u32, _> = known.filter_map(|table| Some((table.id, table.binding.as_ref()?))).collect();
     for table in &mut route.tables {
         if let Some(earlier) = bound.get(&table.id) {
             let columns = table.binding.as_ref().unwrap_or(earlier).columns.clone();
             table.binding = bind(&route.shaping, table, columns, Some(earlier));
+        } else if earlier.selection.as_ref().is_some_and(|selection| selection.selects(table)) {
+            // The source has brought it, and no change of the subscription.
+            hold_new_table(earlier, table);
         }
     }
+    route.holding.named_columns.clone_from(&earlier.holding.named_columns);
 }
 
 pub(crate) fn failure(table: &TableRef, cause: impl Into<String>) -> RuleFailure {
     RuleFailure { table: table.clone(), cause: cause.into(), is_passing: false }
 }
 
-/// Takes a schema change into the route's tables. Returns it as the route's streams get it, and the rules that it breaks.
-pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange, Vec<RuleFailure>) {
-    let Route { tables, selection: Some(selection), shaping, .. } = route else { return (change.clone(), Vec::new()) };
+/// What a schema change means for one route.
+pub(crate) struct Followed {
+    /// As its streams get it.
+    pub projected: SchemaChange,
+    /// The rules that it breaks.
+    pub failures: Vec<RuleFailure>,
+    /// The tables that it has had held back or released, in ways that `projected` does not tell.
+    pub unannounced: Vec<u32>,
+}
+
+/// Takes a schema change into the route's tables.
+pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> Followed {
+    let Some(selection) = &route.selection.clone() else {
+        return Followed { projected: change.clone(), failures: Vec::new(), unannounced: Vec::new() };
+    };
+    let before: HashMap<u32, _> = route.tables.iter().map(|table| (table.id, table.binding.clone())).collect();
     let is_dropped = |table: u32, number: i32| {
         change.dropped.iter().any(|dropped| dropped.key == Key(Key::relation(table).0, table, number))
     };
@@ -43,12 +61,14 @@ pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange,
         table.binding.as_ref().is_some_and(|binding| Layout::new(binding, &binding.columns).is_ok())
     };
     let fitting: Vec<u32> =
-        tables.iter().filter(|table| touched.contains(&table.id)).filter(fitted).map(|table| table.id).collect();
+        route.tables.iter().filter(|table| touched.contains(&table.id)).filter(fitted).map(|table| table.id).collect();
+    route.tables.append(&mut route.holding.tables);
     for (id, described) in change.tables(selection) {
-        let earlier = tables
+        let earlier = route
+            .tables
             .iter()
             .position(|own| own.id == id)
-            .map(|index| tables.remove(index))
+            .map(|index| route.tables.remove(index))
             .and_then(|table| table.binding);
         let Some(described) = described else { continue };
         let mut columns = described_columns(&change.objects, id);
@@ -59,27 +79,34 @@ pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange,
             .filter(|old| columns.iter().all(|new| new.number != old.number));
         columns.extend(unseen.cloned().collect::<Vec<_>>());
         columns.sort_by_key(|column| column.number);
-        tables.push(TableRef {
-            binding: bind(shaping, &described.table, columns, earlier.as_deref()),
-            ..described.table.clone()
+        let binding = bind(&route.shaping, &described.table, columns, earlier.as_deref());
+        let mut table = TableRef { binding, ..described.table.clone() };
+        if earlier.is_none() {
+            hold_new_table(route, &mut table);
+        }
+        route.tables.push(table);
+    }
+    for table in route.tables.iter_mut().filter(|table| touched.contains(&table.id)) {
+        table.binding = table.binding.as_ref().map(|binding| {
+            rebind(
+                binding,
+                binding.columns.iter().filter(|column| !is_dropped(table.id, column.number)).cloned().collect(),
+            )
         });
     }
+    sort_out_held(route);
 
+    let Route { tables, shaping, holding, .. } = route;
     let mut failures = Vec::new();
-    for table in tables.iter_mut().filter(|table| touched.contains(&table.id)) {
-        let Some(binding) = table.binding.clone() else { continue };
-        let binding = rebind(
-            &binding,
-            binding.columns.iter().filter(|column| !is_dropped(table.id, column.number)).cloned().collect(),
-        );
-        let misfit = Layout::new(&binding, &binding.columns).err().filter(|_| fitting.contains(&table.id));
-        table.binding = Some(binding);
+    for table in tables.iter().filter(|table| fitting.contains(&table.id)) {
+        let misfit = table.binding.as_ref().and_then(|binding| Layout::new(binding, &binding.columns).err());
         let what =
             if change.dropped.is_empty() { "altered the table" } else { "dropped a column or key that it needs" };
         failures.extend(misfit.map(|why| failure(table, format!("the source has {what}: {why}"))));
     }
     let mut projected = change.clone();
-    if shaping.touches_rows() {
+    if shaping.binds_any() {
+        withhold_tables(&mut projected.objects, holding.tables.iter().map(|table| table.id));
         let shows_before =
             |id: u32| tables.iter().any(|table| table.id == id && table.rule().is_some_and(Rule::shows_before));
         let columns = change.dropped.iter().filter(|dropped| dropped.key.2 > 0 && shows_before(dropped.key.1));
@@ -89,13 +116,18 @@ pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> (SchemaChange,
         }));
         projected.objects = project(projected.objects, tables.iter()).0;
     }
-    (projected, failures)
+    let newly_held = holding.tables.iter().filter(|table| before.contains_key(&table.id));
+    let released =
+        tables.iter().filter(|table| !touched.contains(&table.id) && before.get(&table.id) != Some(&table.binding));
+    Followed { projected, failures, unannounced: newly_held.chain(released).map(|table| table.id).collect() }
 }
 
 pub(crate) struct Shaper {
     masker: Option<Masker>,
     compiled: HashMap<u32, RowShaper>,
     consolidator: Option<Consolidator>,
+    /// A table without a rule is bound only so that its new columns can be held back.
+    binds_only_to_hold: bool,
     /// The tables whose rule has failed in the open transaction, which is said once.
     failed: Vec<u32>,
     pub tally: Tally,
@@ -107,6 +139,7 @@ impl Shaper {
             masker,
             compiled: HashMap::default(),
             consolidator: Consolidator::new(route.shaping.consolidate),
+            binds_only_to_hold: !route.shaping.shapes_all(),
             failed: Vec::new(),
             tally: Tally::default(),
         }
@@ -127,7 +160,10 @@ impl Shaper {
         let bound = table.binding.iter().flat_map(|binding| &binding.columns);
         let is_unannounced =
             change.shape.columns.iter().any(|sent| bound.clone().all(|column| column.name != sent.name));
-        Some(RuleFailure { is_passing: is_unannounced || cause.ends_with(NOT_LOGGED), ..failure(table, cause) })
+        Some(RuleFailure {
+            is_passing: is_unannounced || cause.ends_with(NOT_LOGGED) || cause == SWAPPED_NAMES,
+            ..failure(table, cause)
+        })
     }
 
     fn try_shape(
@@ -144,6 +180,10 @@ impl Shaper {
             Entry::Occupied(entry) if Arc::ptr_eq(&entry.get().input, change.shape) => entry.into_mut(),
             entry => entry.insert_entry(RowShaper::new(table, binding, change.shape, self.masker.as_ref())?).into_mut(),
         };
+        if self.binds_only_to_hold && !shaper.drops_columns() && binding.rule == Rule::default() {
+            emit(change);
+            return Ok(());
+        }
         let Some(shaped) = shaper.shape(change).map_err(|why| format!("it fails on a row: {why}"))? else {
             self.tally.filtered += 1;
             return Ok(());

@@ -5,6 +5,7 @@ use millrace_model::{
     schema::{SchemaChange, number_for},
     slice::Keeping,
 };
+use millrace_rules::Masker;
 use millrace_rules::slice::{Plans, Slicer, review};
 
 use crate::output::Output;
@@ -13,12 +14,18 @@ pub(crate) fn keeping(route: &Route) -> Option<&Keeping> {
     route.slicing.as_ref()?.keeping.as_ref()
 }
 
+/// All of a route's streams have the same key.
+pub(crate) fn masker<'o>(route: &Route, outputs: &'o [Output]) -> Option<&'o Masker> {
+    let recipients = outputs.iter().map(|output| &output.recipient);
+    recipients.filter(|recipient| route.streams.contains(&recipient.id)).find_map(|recipient| recipient.masker.as_ref())
+}
+
 pub(crate) fn slicer(route: &Route, outputs: &[Output]) -> Option<Slicer> {
     let slicing = route.slicing.as_ref()?;
     let takers = outputs.iter().enumerate().filter(|(_, output)| route.streams.contains(&output.recipient.id));
     let takers =
         takers.map(|(index, own)| (index, slicing.subscribers.get(&own.recipient.id).map_or(&[][..], Vec::as_slice)));
-    Some(Slicer::new(&route.tables, slicing, takers))
+    Some(Slicer::new(&route.tables, slicing, masker(route, outputs), takers))
 }
 
 /// Why a route is looked at again.
@@ -31,7 +38,13 @@ pub(crate) enum Occasion<'a> {
 }
 
 /// Brings the route's keeping in line with its tables. If that begins anew, returns the tables to load.
-pub(crate) fn renew(route: &mut Route, occasion: Occasion<'_>, position: Position) -> Option<Vec<u32>> {
+pub(crate) fn renew(
+    route: &mut Route,
+    occasion: Occasion<'_>,
+    position: Position,
+    outputs: &[Output],
+) -> Option<Vec<u32>> {
+    let masker = masker(route, outputs);
     let (slicing, plans) = (route.slicing.as_mut()?, Plans::new(&route.tables));
     let earlier = slicing.keeping.take();
     // A replay must come to the same id.
@@ -42,7 +55,7 @@ pub(crate) fn renew(route: &mut Route, occasion: Occasion<'_>, position: Positio
         Occasion::Schema(change) => (earlier.as_ref(), Some(change)),
         Occasion::Loss => (None, None),
     };
-    slicing.keeping = review(kept, &route.tables, &plans, change, fresh);
+    slicing.keeping = review(kept, &route.tables, &plans, change, fresh, masker);
     slicing.keeping.as_ref().filter(|own| own.id == fresh).map(|_| plans.joined())
 }
 

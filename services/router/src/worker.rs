@@ -68,6 +68,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
         foreseen: VecDeque::new(),
         is_within_transaction: false,
         saved_routes: None,
+        reported_held: store.plan().await?.capture(&own.id).map(|capture| capture.held.clone()).unwrap_or_default(),
         saving: &saving,
         store,
         plan: &plan,

@@ -7,7 +7,7 @@ mod values;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::{After, Budget, Pattern, definitions::Ddl};
+use millrace_model::{After, Budget, ColumnPattern, Pattern, definitions::Ddl};
 
 use values::{ddl, duration, key, memory_limit, topic_prefix};
 
@@ -162,6 +162,17 @@ pub(crate) enum Operate {
         /// Join the stream to your copy
         #[arg(long, conflicts_with_all = ["tables", "keys", "filter", "named", "begin"])]
         done: bool,
+    },
+    /// Send new tables and columns that are held back; all of them by default
+    Accept {
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; it holds for the whole subscription
+        stream: String,
+        /// A new table or a pattern
+        #[arg(long = "table", value_name = "PATTERN")]
+        tables: Vec<Pattern>,
+        /// A new column, such as public.customers.phone
+        #[arg(long = "column", value_name = "TABLE.COLUMN")]
+        columns: Vec<ColumnPattern>,
     },
     /// List the rows in which source and destination differ
     Diff {

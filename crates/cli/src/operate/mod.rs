@@ -102,6 +102,9 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
             )
             .await
         }
+        Operate::Accept { stream, tables, columns } => {
+            order(&client, json, "accept", "", api::Accept { stream, tables, columns }).await
+        }
         Operate::Reset { stream } => {
             order(&client, json, "reset", &format!("reset {stream}"), api::Reset { stream }).await
         }

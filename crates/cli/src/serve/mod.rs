@@ -59,14 +59,29 @@ pub(crate) async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
             false => Some(Patience::Endless.retry(async || queue.open(&store).await).await?),
         };
         if let Some(file) = file {
-            let stored =
-                Control::new(store.clone(), "serve -f").store_definitions(file.definitions.clone(), false).await;
+            let control = Control::new(store.clone(), "serve -f");
+            // Only capture has the sources' secrets. Elsewhere, or while a source is down, it stops the streams later.
+            if services.contains(&ServiceName::Capture) {
+                refuse_unmatched_rules(&control, &file, &secrets).await?;
+            }
+            let stored = control.store_definitions(file.definitions.clone(), false).await;
             let (changes, _) = stored.map_err(|error| file.blame(error.into()))?;
             changes.iter().for_each(|change| tracing::info!("defined: {change}"));
         }
         run_services(&services, store, queues, Scope { sources, destinations }, secrets, &runtime, front).await
     })
     .await
+}
+
+async fn refuse_unmatched_rules(control: &Control, file: &DefinitionsFile, secrets: &Arc<dyn Secrets>) -> Outcome {
+    let blame = |error: millrace_control::Error| file.blame(error.into());
+    for inquiry in control.inquiries_for_new_rules(file.definitions.clone()).await.map_err(blame)? {
+        let mut unmatched = millrace_capture::inspect(&inquiry, secrets).await.unmatched.into_iter();
+        if let Some(rule) = unmatched.find(|rule| file.definitions.subscriptions.contains_key(&rule.name)) {
+            return Err(blame(rule.into()));
+        }
+    }
+    Ok(())
 }
 
 fn data_services(services: &[ServiceName]) -> Vec<Service> {

@@ -22,7 +22,7 @@ pub use kafka::{Decimals, Format, Interval, KafkaOptions, Size, Topic};
 pub use merge::{Action, Difference};
 pub use modes::{AppendCheck, Mode, history};
 pub use peers::{Counters, PeerGroup, Winner};
-pub use rules::{Consolidate, Ddl, DdlRules, Rule, Rules};
+pub use rules::{Consolidate, Ddl, DdlRules, NewObjects, Rule, Rules};
 pub use schema::json_schema;
 pub use secret::Secret;
 pub use sites::{Subscriber, Subscribers, Upload};
@@ -167,6 +167,9 @@ pub struct Subscription {
     pub source_column: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mask_key: Option<Secret>,
+    /// By default `hold` if anything is masked, and otherwise `send`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub new_objects: Option<NewObjects>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub dry_run: bool,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -23,6 +23,15 @@ pub enum Ddl {
     Stop,
 }
 
+/// What becomes of tables and columns that appear after a subscription has begun.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum NewObjects {
+    /// They wait for `accept`, or for a rule that names them.
+    Hold,
+    Send,
+}
+
 /// What is delivered of a row that one transaction changes several times.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -145,6 +154,11 @@ impl Rule {
         self.filter.is_some() || self.subscribe_by.is_some()
     }
 
+    /// Whether data would reach a destination that is not meant to have it, if this rule missed its table.
+    pub fn hides_data(&self) -> bool {
+        !self.mask.is_empty() || self.columns.is_some() || self.leaves_out_rows()
+    }
+
     /// Whether it may need whole old rows, depending on the table.
     pub fn may_need_old_rows(&self) -> bool {
         let reads = self.leaves_out_rows() || self.key.is_some() || !self.computed.is_empty();
@@ -186,7 +200,7 @@ impl DdlRules {
 
     /// That of the most exact pattern that matches. Unless one says otherwise, a history and a ledger drop nothing.
     pub fn of_table(&self, table: &TableRef) -> Option<Ddl> {
-        let matching = self.tables.iter().filter(|(pattern, _)| pattern.matches(table));
+        let matching = self.tables.iter().filter(|(pattern, _)| pattern.reaches(table));
         matching
             .max_by_key(|(pattern, _)| (pattern.exactness(), pattern.matches_name(&table.name)))
             .map(|(_, ddl)| *ddl)

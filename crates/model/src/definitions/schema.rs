@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator, generate::SchemaSettings, json_schema};
 
 use super::{Agents, Definitions, Interval, KafkaOptions, MaxBacklog, ResendWindow, Secret, Size, Subscriber, Topic};
-use crate::{After, Pattern, Target, Url};
+use crate::{After, ColumnPattern, Pattern, Target, Url};
 
 /// For editors and linters of the definitions file, most of which read draft 7.
 pub fn json_schema() -> Schema {
@@ -33,6 +33,7 @@ macro_rules! written_as {
 written_as! {
     Url => { "type": "string", "minLength": 1, "description": "postgres://, mysql://, sqlite:, kafka://, file:, mailbox: or null:" }
     Pattern => { "type": "string", "minLength": 1, "description": "schema.table, with * and ?" }
+    ColumnPattern => { "type": "string", "minLength": 3, "description": "schema.table.column, with * and ?" }
     Target => { "type": "string", "minLength": 1, "description": "A table's or a procedure's name at the destination" }
     Topic => { "type": "string", "pattern": "^[A-Za-z0-9._-]{1,200}$" }
     Secret => { "type": "string", "minLength": 1, "description": "${secret:NAME}, or the value itself" }

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
+use crate::hold::ColumnId;
 use crate::{TableName, TableRef, quote_identifier};
 
 /// Stands in for an id, and is the same in every release.
@@ -103,6 +104,9 @@ pub struct Object {
     pub comment: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub needs: Vec<Key>,
+    /// The columns that it cannot be without.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub columns_used: Vec<ColumnId>,
     /// The transaction has written it. Otherwise it is here only for destinations that lack it, and may be stale.
     #[serde(default)]
     pub changed: bool,
@@ -337,6 +341,7 @@ impl Object {
             grants,
             comment,
             needs,
+            columns_used: Vec::new(),
             changed: true,
         }
     }

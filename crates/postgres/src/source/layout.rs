@@ -5,8 +5,9 @@ use std::{
     fmt,
 };
 
+use millrace_model::definitions::nearest;
 use millrace_model::{
-    Result, TableRef,
+    Pattern, Result, TableRef,
     binding::BoundColumn,
     definitions::{Invalid, Kind},
     printable,
@@ -40,6 +41,16 @@ pub(super) fn has_usable_key(chosen: &str) -> String {
         "EXISTS (SELECT FROM pg_index i WHERE i.indrelid = c.oid AND i.indisvalid AND i.indimmediate AND {chosen}
             AND (current_setting('server_version_num')::int >= {GENERATED_COLUMNS_PUBLISHED} OR NOT EXISTS (SELECT FROM pg_attribute a
                 WHERE a.attrelid = c.oid AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) AND a.attgenerated <> '')))"
+    )
+}
+
+/// An array of the names of the tables that `table`, a row of `pg_class`, inherits from without being a partition.
+pub(super) fn inherits(table: &str) -> String {
+    format!(
+        "ARRAY(WITH RECURSIVE up (id) AS (SELECT inhparent FROM pg_inherits WHERE inhrelid = {table}.oid AND NOT {table}.relispartition
+                UNION SELECT inhparent FROM up JOIN pg_inherits ON inhrelid = up.id)
+            SELECT jsonb_build_object('schema', object_names[1], 'name', object_names[2])
+            FROM up, pg_identify_object_as_address('pg_class'::regclass, id, 0) WHERE object_names IS NOT NULL ORDER BY id)"
     )
 }
 
@@ -112,6 +123,10 @@ pub struct Layout {
     pub findings: Vec<Finding>,
     /// Rules that do not fit their tables, by the names that those have now.
     pub misfits: Vec<Invalid>,
+    /// Rules that hide data, and have never matched a table. Their subscriptions get nothing new.
+    pub unmatched: Vec<Invalid>,
+    /// For each subscription, the rules that match a table or once did.
+    pub matched_rules: Vec<BTreeSet<Pattern>>,
     /// Of the tables that this was worked out from.
     pub fingerprint: String,
 }
@@ -130,12 +145,13 @@ impl Source {
     }
 
     fn candidates_sql(&self, wishes: &[Wish]) -> String {
-        let with_columns = wishes.iter().any(|wish| wish.shaping.touches_rows());
+        let with_columns = wishes.iter().any(|wish| wish.shaping.binds_any());
         as_json(&format!(
             "SELECT c.oid::int8 AS id, json_build_object('schema', n.nspname, 'name', c.relname) AS name,
                 (SELECT coalesce(json_agg(json_build_object('schema', an.nspname, 'name', ac.relname)), '[]')
                  FROM pg_partition_ancestors(c.oid) a JOIN pg_class ac ON ac.oid = a.relid
                  JOIN pg_namespace an ON an.oid = ac.relnamespace WHERE a.relid <> c.oid) AS ancestors,
+                    {inherits} AS inherits,
                 c.relkind = 'p' AS partitioned, c.relpersistence = 'u' AS unlogged,
                 EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
                         WHERE r.prrelid = c.oid AND p.pubname = {publication}) AS published,
@@ -152,7 +168,7 @@ impl Source {
                 AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e')
              ORDER BY n.nspname, c.relname",
             publication = literal(&self.objects),
-            identified = identified(),
+            identified = identified(), inherits = inherits("c"),
         ))
     }
 }
@@ -186,7 +202,7 @@ impl Candidate {
 }
 
 fn misfit(wish: &Wish, table: &TableRef, why: &str) -> Invalid {
-    let patterns = wish.shaping.rules.keys().filter(|pattern| pattern.matches(table));
+    let patterns = wish.shaping.rules.keys().filter(|pattern| pattern.reaches(table));
     let why = format!("{why} (in {})", table.name);
     match patterns.max_by_key(|pattern| pattern.exactness()) {
         Some(pattern) => Invalid::of_rule(&wish.subscription, pattern, &why),
@@ -212,12 +228,35 @@ fn bound(candidate: &Candidate, wish: &Wish, misfits: &mut Vec<Invalid>) -> (Tab
     )
 }
 
+/// The rules that match a table or once did, and what is wrong with those of the others that hide data.
+fn match_rules(candidates: &[Candidate], wish: &Wish) -> (BTreeSet<Pattern>, Vec<Invalid>) {
+    let (mut matched, mut unmatched) = (BTreeSet::new(), Vec::new());
+    for (pattern, rule) in &wish.shaping.rules {
+        // In a database without tables, no wildcard can have missed the one that it was meant for.
+        let is_early = candidates.is_empty() && !pattern.exactness().0;
+        if is_early || wish.matched_rules.contains(pattern) || candidates.iter().any(|it| pattern.matches(&it.table)) {
+            matched.insert(pattern.clone());
+        } else if rule.hides_data() {
+            let names: Vec<String> = candidates.iter().map(|candidate| candidate.table.name.to_string()).collect();
+            let written = pattern.to_string();
+            let qualified = if written.contains('.') { written } else { format!("public.{written}") };
+            let near = nearest(&qualified, names.iter().map(String::as_str));
+            let why = format!(
+                "there is no such table{}, so it would hide nothing. Correct the name, or create the table first",
+                near.map(|near| format!(" (the nearest is {near})")).unwrap_or_default()
+            );
+            unmatched.push(Invalid::of_rule(&wish.subscription, pattern, &why));
+        }
+    }
+    (matched, unmatched)
+}
+
 fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
     let parents =
         candidates.iter().filter(|own| !own.parents.is_empty()).map(|own| (own.table.id, own.parents.clone()));
     let mut layout = Layout { parents: parents.collect(), ..Layout::default() };
     let (mut wanted, mut for_rules) = (BTreeSet::new(), BTreeSet::new());
-    for wish @ Wish { subscription, selection, shaping } in wishes {
+    for wish @ Wish { subscription, selection, shaping, .. } in wishes {
         let selected = || candidates.iter().filter(|candidate| selection.selects(&candidate.table));
         let (mut tables, mut messages) = (Vec::new(), Vec::new());
         let (all, lacking): (Vec<_>, Vec<_>) = selected().map(|own| bound(own, wish, &mut layout.misfits)).unzip();
@@ -242,6 +281,15 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
                 layout.misfits.push(Invalid::new(Kind::Subscription, subscription, Some("rules"), why));
             }
         }
+        let (matched, unmatched) = match_rules(candidates, wish);
+        layout.matched_rules.push(matched);
+        layout.findings.extend(unmatched.iter().map(|invalid| Finding {
+            subscription: subscription.clone(),
+            message: printable(&format!("{}.", invalid.message)),
+            fatal: true,
+            leaves_out: false,
+        }));
+        layout.unmatched.extend(unmatched);
         let fatal = tables.is_empty() && selected().any(|candidate| !candidate.owned);
         if fatal {
             messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];

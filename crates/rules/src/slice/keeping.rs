@@ -1,8 +1,11 @@
 //! The router's copy of joined tables: where a row is kept, and when the copy must begin anew.
 
+use std::collections::BTreeSet;
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use millrace_model::hold::ColumnId;
+use millrace_model::slice::KeptAs;
 use millrace_model::{
     Row, RowWriter, ShapeColumn, TableRef, Value,
     binding::BoundColumn,
@@ -12,6 +15,7 @@ use millrace_model::{
 use sha2::{Digest, Sha256};
 
 use super::{Plans, plan::stored_columns};
+use crate::{Layout, Masker};
 
 /// A bucket's, by the hashes of their keys.
 pub type Rows = Arc<BTreeMap<u128, Bytes>>;
@@ -83,10 +87,26 @@ pub fn spots(keeping: i64, table: u32, kept: &KeptTable, row: Row<'_>) -> Vec<Sp
     kept.indexes.iter().filter_map(|index| bucket(keeping, table, index, index.iter().map(of)).zip(key)).collect()
 }
 
-/// From the table's present columns.
+/// A row of the table's present columns, with only so much of each value as is kept.
+pub fn conceal(kept: &KeptTable, row: Row<'_>, masker: Option<&Masker>) -> Bytes {
+    let mut concealed = RowWriter::default();
+    for (column, value) in kept.columns.iter().filter(|column| column.name.is_some()).zip(row.values()) {
+        match (column.kept_as, value.text().zip(masker)) {
+            (KeptAs::Value, _) => concealed.push(value),
+            (KeptAs::Mask, Some((text, masker))) => concealed.push(Value::Text(&masker.mask(text))),
+            (KeptAs::Mask | KeptAs::Null, _) => concealed.push(Value::Null),
+        }
+    }
+    Bytes::copy_from_slice(concealed.row().0)
+}
+
+/// From the table's present columns, which have their masks.
 pub(crate) fn to_stored(kept: &KeptTable, row: Row<'_>) -> Bytes {
     let mut values = row.values();
-    let value = |column: &KeptColumn| column.name.as_ref().and_then(|_| values.next()).unwrap_or(Value::Null);
+    let value = |column: &KeptColumn| {
+        let value = column.name.as_ref().and_then(|_| values.next());
+        value.filter(|_| column.kept_as != KeptAs::Null).unwrap_or(Value::Null)
+    };
     Bytes::copy_from_slice(kept.columns.iter().map(value).collect::<RowWriter>().row().0)
 }
 
@@ -102,9 +122,25 @@ pub(crate) fn from_stored(kept: &KeptTable, row: &Bytes) -> Bytes {
     Bytes::copy_from_slice(present.row().0)
 }
 
-fn kept_column(column: &BoundColumn) -> KeptColumn {
-    let (number, name, type_id) = (column.number, Some(column.name.clone()), column.type_id);
-    KeptColumn { number, name, type_id, base_type: column.meaning.base_type, fill: None }
+/// Joins need their own columns and the key. Only a table whose rows they move, and so send, needs any other.
+fn kept_columns(table: &TableRef, read: &BTreeSet<ColumnId>, is_moved: bool) -> Vec<KeptColumn> {
+    const BOOLEAN: u32 = 16;
+    let columns = stored_columns(table);
+    let layout = table.binding.as_ref().and_then(|binding| Layout::new(binding, &columns).ok());
+    let kept = |(index, column): (usize, &BoundColumn)| {
+        let needed = layout.as_ref().map_or(KeptAs::Null, |layout| layout.needs(index));
+        let kept_as = match needed {
+            _ if read.contains(&(table.id, column.number)) => KeptAs::Value,
+            // A mask tells rows apart as well as its value does, unless `normal` respells it.
+            KeptAs::Mask if column.meaning.in_key && column.meaning.base_type != BOOLEAN => needed,
+            _ if column.meaning.in_key => KeptAs::Value,
+            _ if is_moved => needed,
+            _ => KeptAs::Null,
+        };
+        let (number, name, type_id) = (column.number, Some(column.name.clone()), column.type_id);
+        KeptColumn { number, name, type_id, base_type: column.meaning.base_type, fill: None, kept_as }
+    };
+    columns.iter().enumerate().map(kept).collect()
 }
 
 /// The table as it is `now`, if the rows that have been kept are still good for that.
@@ -112,13 +148,18 @@ fn carried(id: u32, earlier: &KeptTable, now: &KeptTable, change: Option<&Schema
     let mut columns = earlier.columns.clone();
     for column in &mut columns {
         let own = now.columns.iter().find(|own| own.number == column.number);
-        own.is_none_or(|own| own.base_type == column.base_type && column.name.is_some()).then_some(())?;
+        own.is_none_or(|own| {
+            (own.base_type, own.kept_as) == (column.base_type, column.kept_as) && column.name.is_some()
+        })
+        .then_some(())?;
         (column.name, column.type_id) = own.map_or((None, 0), |own| (own.name.clone(), own.type_id));
     }
     for added in now.columns.iter().filter(|own| earlier.columns.iter().all(|had| had.number != own.number)) {
         columns.last().is_none_or(|last| last.number < added.number).then_some(())?;
         let object = change?.objects.iter().find(|object| object.key == Key(Key::relation(id).0, id, added.number))?;
-        columns.push(KeptColumn { fill: object.column()?.missing.clone(), ..added.clone() });
+        let fill = object.column()?.missing.clone().filter(|_| added.kept_as != KeptAs::Null);
+        (fill.is_none() || added.kept_as == KeptAs::Value).then_some(())?;
+        columns.push(KeptColumn { fill, ..added.clone() });
     }
     let is_respelled = |change: &SchemaChange| {
         change.rewritten.contains(&id)
@@ -130,6 +171,11 @@ fn carried(id: u32, earlier: &KeptTable, now: &KeptTable, change: Option<&Schema
     is_good.then(|| KeptTable { columns, ..now.clone() })
 }
 
+/// Whether any masks that it has are this key's.
+pub fn is_masked_by(keeping: &Keeping, masker: Option<&Masker>) -> bool {
+    !keeping.has_masks() || keeping.mask_check == masker.map(Masker::check)
+}
+
 /// The keeping that these tables call for. It has the id `fresh` if it must begin anew.
 pub fn review(
     earlier: Option<&Keeping>,
@@ -137,28 +183,33 @@ pub fn review(
     plans: &Plans,
     change: Option<&SchemaChange>,
     fresh: i64,
+    masker: Option<&Masker>,
 ) -> Option<Keeping> {
-    let mut indexes = plans.indexes();
+    let (mut indexes, read, moved) = (plans.indexes(), plans.columns_read(), plans.joined());
     let kept = |table: &TableRef| {
         let (indexes, columns) = (indexes.remove(&table.id)?, stored_columns(table));
         let key = columns.iter().filter(|column| column.meaning.in_key).map(|column| column.number).collect();
-        Some((
-            table.id,
-            KeptTable { name: table.name.clone(), columns: columns.iter().map(kept_column).collect(), key, indexes },
-        ))
+        let columns = kept_columns(table, &read, moved.contains(&table.id));
+        Some((table.id, KeptTable { name: table.name.clone(), columns, key, indexes }))
     };
     let wanted: BTreeMap<u32, KeptTable> = tables.iter().filter_map(kept).collect();
     let go_on = |earlier: &Keeping| {
-        earlier.tables.keys().all(|id| wanted.contains_key(id)).then_some(())?;
+        (earlier.tables.keys().all(|id| wanted.contains_key(id)) && is_masked_by(earlier, masker)).then_some(())?;
         let is_new = |id: &u32| change.is_some_and(|change| change.joined.contains(id) && change.empty.contains(id));
         let table = |(id, now): (&u32, &KeptTable)| match earlier.tables.get(id) {
             Some(own) => Some((*id, carried(*id, own, now, change)?)),
             None => is_new(id).then(|| (*id, now.clone())),
         };
-        let next = Keeping { tables: wanted.iter().map(table).collect::<Option<_>>()?, ..earlier.clone() };
+        let next = Keeping {
+            mask_check: masker.map(Masker::check),
+            tables: wanted.iter().map(table).collect::<Option<_>>()?,
+            ..earlier.clone()
+        };
         // Capture reads by the names that it was given.
-        (earlier.is_filled || next == *earlier).then_some(next)
+        (earlier.is_filled || next.tables == earlier.tables).then_some(next)
     };
     let next = earlier.and_then(go_on);
-    (!wanted.is_empty()).then(|| next.unwrap_or(Keeping { id: fresh, is_filled: false, tables: wanted }))
+    (!wanted.is_empty()).then(|| {
+        next.unwrap_or(Keeping { id: fresh, is_filled: false, tables: wanted, mask_check: masker.map(Masker::check) })
+    })
 }

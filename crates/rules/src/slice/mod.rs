@@ -11,7 +11,7 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-pub use keeping::{Rows, Shelf, review, spots};
+pub use keeping::{Rows, Shelf, conceal, is_masked_by, review, spots};
 pub use plan::Plans;
 pub use slicer::{Slicer, Unsliced};
 pub use sql::{filter_condition, slice_condition};

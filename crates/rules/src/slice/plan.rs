@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_model::hold::ColumnId;
 use millrace_model::{
     ShapeColumn, TableName, TableRef,
     binding::BoundColumn,
@@ -26,6 +27,8 @@ pub(crate) struct Member {
     /// Each slot's place in its rows, and its number.
     pub slots: Vec<(usize, i32)>,
     pub filters: Vec<Expression>,
+    /// The numbers of the columns that those read.
+    pub filtered: Vec<i32>,
 }
 
 /// One table of a join. The first is the table of the rule.
@@ -179,9 +182,11 @@ impl Binder<'_> {
                 let index = index.ok_or_else(|| format!("{} lacks the column {}", table.name, slot.name))?;
                 Ok((index, columns[index].number))
             };
-            let filters = own.conditions.iter().map(|text| compile(&columns, text, true).map(|(filter, _)| filter));
+            let compiled = own.conditions.iter().map(|text| compile(&columns, text, true));
+            let (filters, inputs): (Vec<_>, Vec<Vec<usize>>) = compiled.collect::<Result<_, _>>()?;
+            let filtered = inputs.concat().into_iter().map(|index| columns[index].number).collect();
             let slots = own.slots.iter().map(slot).collect::<Result<_, String>>()?;
-            Ok(Member { table: table.id, slots, filters: filters.collect::<Result<_, _>>()? })
+            Ok(Member { table: table.id, slots, filters, filtered })
         };
         let is_member =
             |table: &&TableRef| table.id == own.table.id || atom > 0 && table.ancestors.contains(&own.table.name);
@@ -273,6 +278,16 @@ impl Plans {
         let all: BTreeSet<u32> =
             self.joins().filter(|(.., join)| join.atoms.len() > 1).map(|(table, ..)| table).collect();
         all.into_iter().collect()
+    }
+
+    /// The columns whose values the joins look at.
+    pub(super) fn columns_read(&self) -> BTreeSet<ColumnId> {
+        let members = self.joins().flat_map(|(.., join)| &join.atoms).flat_map(|atom| &atom.members);
+        let read = |member: &Member| {
+            let numbers = member.slots.iter().map(|(_, number)| number).chain(&member.filtered);
+            numbers.map(|number| (member.table, *number)).collect::<Vec<_>>()
+        };
+        members.flat_map(read).collect()
     }
 
     /// The tables that the router must keep, each with the lists of columns by which it looks for their rows.

@@ -8,16 +8,19 @@ use std::{
 
 use bytes::Bytes;
 use foldhash::HashMap;
+use millrace_model::slice::{KeptAs, KeptTable};
 use millrace_model::{
     Change, Op, Row, RowWriter, Shape, ShapeColumn, TableRef, Value,
     slice::{Keeping, Slicing},
 };
 
+use super::keeping::{conceal, is_masked_by};
 use super::{
     Plans, Shelf,
     keeping::{bucket, from_stored, normal, spots, to_stored},
     plan::{Atom, Join, Member, Step, stored_columns},
 };
+use crate::Masker;
 
 /// Why a change could not be sliced.
 #[derive(Debug, PartialEq)]
@@ -37,6 +40,8 @@ struct Table {
     sent: Option<(Arc<Shape>, Vec<bool>)>,
     /// Where it is joined: the table of the rule, which of its joins, and the atom.
     uses: Vec<(u32, usize, usize)>,
+    /// Set if its changes are concealed as its kept rows are, so that both can be compared and sent alike.
+    concealed_as: Option<KeptTable>,
 }
 
 /// The values of an atom's slots in one row.
@@ -58,6 +63,9 @@ pub struct Slicer {
     /// The takers of each subscriber's rows.
     takers: HashMap<Vec<u8>, Vec<usize>>,
     everybody: Vec<usize>,
+    masker: Option<Masker>,
+    /// The kept rows have been masked under another key.
+    has_stale_masks: bool,
 }
 
 /// How many generations of parents each table has. A circle is cut somewhere.
@@ -207,15 +215,31 @@ fn among(takers: &[usize], others: &[usize], is_there: bool) -> Vec<usize> {
     takers.iter().copied().filter(|taker| others.binary_search(taker).is_ok() == is_there).collect()
 }
 
+/// So that what is kept as a mask is not masked again.
+fn with_masks_noted(table: &TableRef, kept: Option<&KeptTable>) -> TableRef {
+    let mut table = table.clone();
+    for column in table.binding.iter_mut().flat_map(|binding| &mut Arc::make_mut(binding).columns) {
+        let mut kept = kept.iter().flat_map(|kept| &kept.columns);
+        column.is_masked_already = kept.any(|kept| kept.number == column.number && kept.kept_as == KeptAs::Mask);
+    }
+    table
+}
+
 impl Slicer {
     /// Each taker comes with its subscribers.
     pub fn new<'a>(
         tables: &[TableRef],
         slicing: &Slicing,
+        masker: Option<&Masker>,
         takers: impl Iterator<Item = (usize, &'a [String])>,
     ) -> Self {
         let (plans, ranks) = (Plans::new(tables), ranks(&slicing.parents));
+        let moved = plans.joined();
         let table = |table: &TableRef| {
+            let kept = slicing.keeping.as_ref().and_then(|keeping| keeping.tables.get(&table.id));
+            let has_masks = |kept: &KeptTable| kept.columns.iter().any(|column| column.kept_as == KeptAs::Mask);
+            let hides = |kept: &KeptTable| kept.columns.iter().any(|column| column.kept_as != KeptAs::Value);
+            let concealed_as = kept.filter(|kept| has_masks(kept) || hides(kept) && moved.contains(&table.id)).cloned();
             let column = |own: millrace_model::binding::BoundColumn| ShapeColumn {
                 name: own.name,
                 type_id: own.type_id,
@@ -226,7 +250,10 @@ impl Slicer {
             let shape =
                 Shape { table: table.id, name, full_identity: true, omissions: Default::default(), columns }.into();
             let rank = ranks.get(&table.id).copied().unwrap_or(0);
-            (table.id, Table { table: table.clone(), shape, rank, sent: None, uses: Vec::new() })
+            (
+                table.id,
+                Table { table: with_masks_noted(table, kept), shape, rank, sent: None, uses: Vec::new(), concealed_as },
+            )
         };
         let kept = plans.indexes();
         let involved = tables.iter().filter(|own| plans.0.contains_key(&own.id) || kept.contains_key(&own.id));
@@ -239,7 +266,15 @@ impl Slicer {
             }
         }
         let (by_value, everybody) = Default::default();
-        let mut slicer = Self { plans, keeping: slicing.keeping.clone(), tables, takers: by_value, everybody };
+        let mut slicer = Self {
+            plans,
+            keeping: slicing.keeping.clone(),
+            tables,
+            takers: by_value,
+            everybody,
+            masker: masker.cloned(),
+            has_stale_masks: slicing.keeping.as_ref().is_some_and(|keeping| !is_masked_by(keeping, masker)),
+        };
         for (taker, subscribers) in takers {
             subscribers.iter().for_each(|own| slicer.takers.entry(own.clone().into()).or_default().push(taker));
             slicer.everybody.push(taker);
@@ -274,7 +309,10 @@ impl Slicer {
         let (_, counts) = own.sent.as_ref()?;
         let row = |values: &mut dyn Iterator<Item = Value<'_>>| {
             let row: RowWriter = values.zip(counts).filter(|(_, counts)| **counts).map(|(value, _)| value).collect();
-            Bytes::copy_from_slice(row.row().0)
+            match &own.concealed_as {
+                Some(kept) => conceal(kept, row.row(), self.masker.as_ref()),
+                None => Bytes::copy_from_slice(row.row().0),
+            }
         };
         (change.op == Op::Insert || change.shape.full_identity && change.old.is_some()).then_some(())?;
         Some([change.old.map(|old| row(&mut old.values())), change.new.map(|_| row(&mut change.new_values()))])
@@ -316,6 +354,9 @@ impl Slicer {
         if change.op == Op::Truncate {
             emit(&self.tables[&table].table, change, &self.everybody);
             return if self.keeps(table) { Err(Unsliced::Stale) } else { Ok(()) };
+        }
+        if self.has_stale_masks && self.keeps(table) {
+            return Err(Unsliced::Stale);
         }
         let rows = self.rows(change).ok_or(Unsliced::Stale)?;
         let (own, plan) = (&self.tables[&table], self.plans.0.get(&table));

@@ -32,7 +32,8 @@ fn table(id: u32, name: &str, columns: [&str; 3], subscribe_by: &str) -> TableRe
     let bound_as = TableRef::named(id, TableName::new("public", name));
     let rule = Rule { subscribe_by: Some(subscribe_by.into()), ..Rule::default() };
     let columns = (1..).zip(["id"].into_iter().chain(columns)).map(column).collect();
-    let binding = Binding { rule, origin: None, mask_key: None, bound_as: bound_as.clone(), columns };
+    let binding =
+        Binding { rule, origin: None, mask_key: None, bound_as: bound_as.clone(), columns, hold: Default::default() };
     TableRef { binding: Some(binding.into()), ..bound_as }
 }
 
@@ -63,7 +64,8 @@ fn slice_of(data: &Data, reps: &[u8]) -> Data {
 #[test]
 fn each_subscriber_has_its_slice_after_every_change_and_gets_parents_first() {
     let (tables, reps) = (tables(&format!("{LINK} union {BELOW}")), [vec![0], vec![1], vec![1, 2]]);
-    let keeping = review(None, &tables, &Plans::new(&tables), None, 1).map(|own| Keeping { is_filled: true, ..own });
+    let keeping =
+        review(None, &tables, &Plans::new(&tables), None, 1, None).map(|own| Keeping { is_filled: true, ..own });
     let parents = [(2, vec![1]), (3, vec![1]), (4, vec![3])].into();
     let (slicing, names) = (
         Slicing { keeping, parents, ..Slicing::default() },
@@ -93,7 +95,7 @@ fn each_subscriber_has_its_slice_after_every_change_and_gets_parents_first() {
             .collect::<RowWriter>()
     };
     for seed in 0..30 {
-        let mut slicer = Slicer::new(&tables, &slicing, names.iter().map(Vec::as_slice).enumerate());
+        let mut slicer = Slicer::new(&tables, &slicing, None, names.iter().map(Vec::as_slice).enumerate());
         let (mut rng, mut shelf, mut data) =
             (fastrand::Rng::with_seed(seed), BTreeMap::<Bucket, Rows>::new(), Data::new());
         let mut sites = [Data::new(), Data::new(), Data::new()];

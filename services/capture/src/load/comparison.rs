@@ -150,7 +150,7 @@ impl Round<'_> {
             let all = store.stream_tables(&stream.id).await?.into_iter().map(|own| own.table);
             tables.extend(all.filter(|table| !ids.contains(&table.id)));
         }
-        let mut description = match stream.shaping.touches_rows() {
+        let mut description = match stream.shaping.binds_any() {
             true => loads.describe(stream, &ids, &mut snapshot, &mut source).await?,
             false => Description::default(),
         };

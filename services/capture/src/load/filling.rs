@@ -1,14 +1,14 @@
 //! Fills the router's copy of the tables that a subscription joins. Until then it routes none of their changes, so
 //! no load of that subscription may take its snapshot.
 
-use bytes::Bytes;
 use millrace_model::{
-    Fault, Result, Signal,
+    Fault, Result, Row, Signal,
     copy::LineReader,
     slice::{Keeping, Spot},
 };
 use millrace_postgres::source::{Reader, SourceTable};
-use millrace_rules::slice::spots;
+use millrace_rules::Masker;
+use millrace_rules::slice::{conceal, is_masked_by, spots};
 use millrace_store::StreamPlan;
 
 use super::{
@@ -28,12 +28,19 @@ impl Loads {
         while let Some(keeping) = store.unsignalled_keeping(&stream.capture, &stream.subscription).await? {
             let mut source = self.source.connect().await?;
             if !keeping.is_filled {
+                let masker = Masker::open(&stream.shaping, &*self.capture.node.secrets)?;
+                if !is_masked_by(&keeping, masker.as_ref()) {
+                    return Err(Fault::setup(
+                        "capture and the router have different values for mask_key",
+                        "Give both the same secret, and restart them.",
+                    ));
+                }
                 let mut snapshot = self.snapshot(store.begin_load_attempt(&stream.id).await?).await?;
                 let mut tables = snapshot.tables(&keeping.tables.keys().copied().collect::<Vec<_>>()).await?;
                 tables.retain(|table| table.loaded.columns.is_some());
                 let (readers, pids) = self.readers(&snapshot, &tables).await?;
                 tokio::select! {
-                    copied = self.copy_kept(&keeping, tables, readers) => copied?,
+                    copied = self.copy_kept(&keeping, tables, readers, masker.as_ref()) => copied?,
                     fault = give_way(&mut source, &pids) => match fault? {},
                 }
                 store.advance_keeping(keeping.id, false).await?;
@@ -44,7 +51,13 @@ impl Loads {
         Ok(())
     }
 
-    async fn copy_kept(&self, keeping: &Keeping, tables: Vec<SourceTable>, readers: Vec<Reader>) -> Result<()> {
+    async fn copy_kept(
+        &self,
+        keeping: &Keeping,
+        tables: Vec<SourceTable>,
+        readers: Vec<Reader>,
+        masker: Option<&Masker>,
+    ) -> Result<()> {
         let wanted = |mut table: SourceTable| {
             let columns = &keeping.tables[&table.loaded.id].columns;
             table.loaded.columns = Some(columns.iter().filter_map(|column| column.name.clone()).collect());
@@ -57,9 +70,11 @@ impl Loads {
             let (kept, mut rows) = (&keeping.tables[&chunk.table], Vec::<(Spot, _)>::new());
             for line in chunk.data.split_inclusive(|byte| *byte == b'\n') {
                 let row = lines.read(line, kept.columns.len()).ok_or_else(|| Fault::passing("a row lacks columns"))?;
-                let stored = Bytes::copy_from_slice(row.0);
+                let stored = conceal(kept, row, masker);
                 rows.extend(
-                    spots(keeping.id, chunk.table, kept, row).into_iter().map(|spot| (spot, Some(stored.clone()))),
+                    spots(keeping.id, chunk.table, kept, Row(&stored))
+                        .into_iter()
+                        .map(|spot| (spot, Some(stored.clone()))),
                 );
             }
             rows.sort_unstable_by_key(|(spot, _)| *spot);

@@ -5,6 +5,7 @@ use millrace_postgres::source::SourceTable;
 use millrace_rules::{
     CopyShaper, Masker, described_columns, is_current, project, rebind,
     slice::{Plans, slice_condition},
+    withhold_tables,
 };
 use millrace_store::StreamPlan;
 
@@ -35,7 +36,13 @@ pub(crate) fn shape(
             table.name
         )));
     }
-    if !stream.shaping.touches_rows() {
+    if stream.shaping.holds_new_objects() {
+        let described = description.objects.iter().filter_map(|object| object.table());
+        let selected = described.filter(|it| !it.unlogged && stream.selection.selects(&it.table)).map(|it| it.table.id);
+        let held: Vec<u32> = selected.filter(|id| tables.iter().all(|table| table.id != *id)).collect();
+        withhold_tables(&mut description.objects, held.into_iter());
+    }
+    if !stream.shaping.binds_any() {
         return Ok((loaded.iter().map(|_| None).collect(), Slices::new()));
     }
     let mut columns: std::collections::BTreeMap<u32, Vec<_>> = Default::default();
@@ -56,7 +63,8 @@ pub(crate) fn shape(
     let masker = Masker::open(&stream.shaping, secrets)?;
     let shaper = |SourceTable { loaded, .. }: &SourceTable| {
         let table = tables.iter().find(|table| table.id == loaded.id)?;
-        let shaper = CopyShaper::new(table, table.binding.as_ref()?, loaded.columns.as_ref()?, masker.as_ref());
+        let binding = table.binding.as_ref().filter(|binding| stream.shaping.shapes_all() || binding.has_effect())?;
+        let shaper = CopyShaper::new(table, binding, loaded.columns.as_ref()?, masker.as_ref());
         Some(shaper.map(|shaper| (table.clone(), shaper)).map_err(|why| rule_fault(table, &why)))
     };
     let (plans, mut slices) = (Plans::new(&tables), Slices::new());

@@ -171,6 +171,9 @@ impl Catalog {
         self.command("resume", "Let a paused or stopped stream go on", async |it: Control, body| it.resume(body).await);
         self.command("skip", "Pass over one transaction", async |it: Control, body| it.skip(body).await);
         self.command("load", "Copy tables or rows again", async |it: Control, body| it.load(body).await);
+        self.command("accept", "Send tables and columns that are held back", async |it: Control, body| {
+            it.accept(body).await
+        });
         self.command("diff", "List the rows that differ", async |it: Control, body| it.diff(body).await);
         self.command("repair", "Mend the rows that differ", async |it: Control, body| it.repair(body).await);
         self.command("passthrough", "Run SQL at the destinations, in stream order", async |it: Control, body| {

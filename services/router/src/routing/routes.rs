@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{Header, Route, Signal, schema::SchemaChange};
+use millrace_rules::sort_out_held;
 use wildmatch::WildMatch;
 
 use super::{Lane, Routing, reach};
+use crate::shaping::Followed;
+use crate::slicing::masker;
 use crate::{
     shaping::{Shaper, carry_bindings, failure, follow},
     slicing::{Occasion, keeping, renew, resubscribed, slicer},
@@ -21,16 +24,25 @@ impl Routing {
             match (route.pending, earlier) {
                 (true, None) => route.tables.clear(),
                 (true, Some(earlier)) => {
-                    let Route { tables, shaping, slicing, .. } = earlier.clone();
+                    let Route { tables, shaping, slicing, holding, selection, .. } = earlier.clone();
                     (route.tables, route.shaping, route.slicing) = (tables, shaping, slicing);
+                    // What a wider selection brings must not count as new later.
+                    if holding.has_baseline && route.shaping.holds_new_objects() {
+                        route.selection = selection;
+                    }
+                    route.holding = holding;
                 }
                 (false, _) => {
                     // Its streams may all be new, and a mask must still outlast a rename.
                     let earlier = earlier.or(before.iter().find(|old| old.subscription == route.subscription));
-                    earlier.into_iter().for_each(|earlier| carry_bindings(route, earlier));
+                    if let Some(earlier) = earlier {
+                        carry_bindings(route, earlier);
+                    }
+                    route.holding.has_baseline = route.shaping.holds_new_objects();
+                    sort_out_held(route);
                     self.signal_route(route, header, &Signal::Tables(route.tables.clone()));
                     route.slicing.iter_mut().for_each(|own| own.keeping = earlier.and_then(keeping).cloned());
-                    let joined = renew(route, Occasion::Routes, header.position);
+                    let joined = renew(route, Occasion::Routes, header.position, &self.outputs);
                     joined.into_iter().for_each(|joined| self.signal_route(route, header, &Signal::Reload(joined)));
                     let sliced =
                         route.tables.iter().filter(|own| own.rule().is_some_and(|it| it.subscribe_by.is_some()));
@@ -56,11 +68,14 @@ impl Routing {
             let is_group = self.lanes[lane].is_group;
             if has_left(route)
                 || is_group && change.is_setup
-                || !route.selection.as_ref().is_some_and(|selection| change.concerns(selection, &route.tables))
+                || !route.selection.as_ref().is_some_and(|selection| {
+                    change.concerns(selection, &route.tables) || change.concerns(selection, &route.holding.tables)
+                })
             {
                 continue;
             }
-            let (mut projected, mut failures) = follow(route, change);
+            let Followed { mut projected, mut failures, unannounced } = follow(route, change);
+            let touched: BTreeSet<u32> = touched.iter().chain(&unannounced).copied().collect();
             let misfits = |lane: &Lane| -> BTreeMap<u32, String> {
                 lane.slicer.iter().flat_map(|own| own.plans().misfits()).map(|(id, why)| (id, why.clone())).collect()
             };
@@ -86,6 +101,7 @@ impl Routing {
                 .into_iter()
                 .map(|failure| Signal::Failure(failure.into()))
                 .chain([Signal::Schema(projected.into())])
+                .chain((!unannounced.is_empty()).then(|| Signal::Tables(route.tables.clone())))
                 .chain((!joined.is_empty()).then_some(Signal::Reload(joined)))
             {
                 for &index in &indexes {
@@ -114,7 +130,7 @@ impl Routing {
         header: Header,
     ) -> Vec<u32> {
         let earlier = keeping(route).map(|own| own.id);
-        let joined = renew(route, occasion, header.position);
+        let joined = renew(route, occasion, header.position, &self.outputs);
         self.retired.extend(earlier.filter(|id| keeping(route).is_none_or(|own| own.id != *id)));
         self.lanes[lane].slicer = slicer(route, &self.outputs);
         joined.unwrap_or_default()
@@ -125,7 +141,7 @@ impl Routing {
         self.lanes.clear();
         for (lane, route) in routes.iter().enumerate() {
             let indexes = self.indexes(&route.streams);
-            let masker = indexes.iter().find_map(|index| self.outputs[*index].recipient.masker.clone());
+            let masker = masker(route, &self.outputs).cloned();
             let prefixes = route.shaping.messages.as_ref().map(|all| all.iter().map(|it| WildMatch::new(it)).collect());
             let listeners = self.indexes(&route.listeners);
             let is_group = route.shaping.membership.is_some();

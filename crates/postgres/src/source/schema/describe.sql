@@ -161,7 +161,8 @@ WITH RECURSIVE node (class, id) AS (
                 'name', (SELECT jsonb_build_object('schema', object_names[1], 'name', object_names[2])
                     FROM pg_identify_object_as_address('pg_class'::regclass, r.oid, 0)),
                 'ancestors', ARRAY(SELECT jsonb_build_object('schema', object_names[1], 'name', object_names[2])
-                    FROM pg_partition_ancestors(r.oid) a, pg_identify_object_as_address('pg_class'::regclass, a.relid, 0) WHERE a.relid <> r.oid)),
+                    FROM pg_partition_ancestors(r.oid) a, pg_identify_object_as_address('pg_class'::regclass, a.relid, 0) WHERE a.relid <> r.oid),
+                'inherits', :inherits),
             'partition_by', CASE relkind WHEN 'p' THEN pg_get_partkeydef(r.oid) END, 'unlogged', relpersistence = 'u', 'file', relfilenode::int8,
             'depth', (WITH RECURSIVE up (id, depth) AS (SELECT r.oid, 0 UNION ALL SELECT inhparent, depth + 1 FROM up JOIN pg_inherits ON inhrelid = up.id)
                 SELECT max(depth) FROM up))) END,
@@ -353,6 +354,9 @@ SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
         FROM (VALUES (false, base_acl, acl), (true, acl, base_acl)) AS side (held, these, those), aclexplode(nullif(these, '{}')) entry
         WHERE NOT EXISTS (SELECT FROM aclexplode(nullif(those, '{}')) other
             WHERE (other.grantee, other.privilege_type, other.is_grantable) = (entry.grantee, entry.privilege_type, entry.is_grantable))) END,
+    'columns_used', CASE WHEN kind NOT IN ('column', 'table') THEN (SELECT jsonb_agg(DISTINCT ARRAY[d.refobjid::int8, d.refobjsubid])
+        FROM (VALUES (class, id), (lifted_class, lifted_id)) AS needer (class, id)
+        JOIN pg_depend d ON d.classid = needer.class AND d.objid = needer.id AND d.refobjsubid > 0) END,
     'needs', coalesce(ties, '[]') || to_jsonb(ARRAY(
         -- What is needed is the whole: the type of an array, the table of a row type, the extension of a member.
         SELECT DISTINCT (WITH RECURSIVE up (class, id, steps) AS (

@@ -43,6 +43,7 @@ fn describe_sql(roots: &str, changed: &str) -> String {
     include_str!("describe.sql")
         .replace(":mentioned", include_str!("mentioned.sql"))
         .replace(":meaning", MEANING)
+        .replace(":inherits", &super::layout::inherits("r"))
         .replace(":roots", roots)
         .replace(":changed", changed)
 }
