@@ -1,4 +1,4 @@
-//! `remove --store` and `detach`, which need no running service.
+//! `remove --store`, `detach` and `drop-store`, which need no running service.
 
 use std::time::Duration;
 
@@ -12,15 +12,17 @@ use millrace_postgres::Server;
 use millrace_store::{Node, Scope};
 
 use crate::{
-    args::{DetachArgs, RemoveArgs},
+    args::{DetachArgs, DropStoreArgs, RemoveArgs},
     exit::{Outcome, remark, say, say_json},
     operate::{Watcher, conclude},
-    serve::backends::{Patience, QueueChoice, endpoint, open_store},
+    serve::backends::{Patience, QueueChoice, endpoint, open_store, parse_url},
 };
 
 /// Runs the services' removal steps here. Where a running instance holds the lease, that one does them.
 pub(crate) async fn remove(args: RemoveArgs, json: bool) -> Outcome {
-    let secrets = args.secrets.open();
+    let urls =
+        args.urls.iter().map(|url| parse_url(url, "--url")).chain(args.store.iter().map(|url| parse_url(url, "store")));
+    let secrets = args.secrets.open_with(urls.collect::<Outcome<_>>()?);
     let store = open_store(args.store.as_deref().unwrap_or_default(), "store", &secrets, Patience::Short).await?;
     // A queue that is in use or gone must not keep the source from being cleared.
     let queues = match store.bound_queue().await? {
@@ -68,5 +70,15 @@ pub(crate) async fn detach(args: DetachArgs, json: bool) -> Outcome {
     removed.iter().for_each(|name| say(format!("removed the slot, publication and signal table {name}")));
     notes.iter().for_each(|note| say(printable(note)));
     say("Nothing of Millrace's capture is left at this source.");
+    Ok(())
+}
+
+pub(crate) async fn drop_store(args: DropStoreArgs, json: bool) -> Outcome {
+    open_store(&args.store, "store", &args.secrets.open(), Patience::Short).await?.drop_tables().await?;
+    if json {
+        say_json(&serde_json::json!({ "dropped": true }))
+    } else {
+        say("The store's tables are gone.")
+    }
     Ok(())
 }

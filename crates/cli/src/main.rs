@@ -19,7 +19,7 @@ use args::{Cli, Command, LogFormatName};
 use exit::Outcome;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(args::typed_arguments());
     millrace_telemetry::start_logging(match cli.log_format {
         LogFormatName::Text => LogFormat::Text,
         LogFormatName::Json => LogFormat::Json,
@@ -43,6 +43,7 @@ async fn run(cli: Cli) -> Outcome {
         Command::Mirror(args) => serve::exporting(|| mirror::run(args, cli.client.token)).await,
         Command::Serve(args) => serve::exporting(|| serve::run(args, cli.client.token)).await,
         Command::Detach(args) => cleanup::detach(args, cli.client.json).await,
+        Command::DropStore(args) => cleanup::drop_store(args, cli.client.json).await,
         Command::Remote(command) => remote::run(&cli.client, command).await,
         Command::Extract { site, to } => remote::extract(&cli.client, &site, &to).await,
         Command::Triggers => {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use clap::ValueEnum;
 use millrace_control::Control;
 use millrace_model::{
-    Secrets, UrlKind,
+    Secrets, Url, UrlKind,
     definitions::{Definitions, Destination, Source, Subscription},
     report::{Inquiry, Wish},
+    shell_word,
 };
 use millrace_postgres::Server;
 use millrace_store::{CapturePlan, Scope, Store};
@@ -27,11 +28,11 @@ const TARGET: &str = "target";
 const SUBSCRIPTION: &str = "mirror";
 
 pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
-    let secrets = args.runtime.secrets.open();
+    let (source, target) = (parse_url(&args.source_url, SOURCE)?, parse_url(&args.target_url, TARGET)?);
+    let secrets = args.runtime.secrets.open_with(vec![source.clone(), target.clone()]);
     let queue = QueueChoice::new(&args.runtime.queue, &secrets)?;
     endpoint(&args.source_url, SOURCE, &secrets)?;
     crate::serve::monitoring(&args.runtime.monitor, &secrets)?;
-    let target = parse_url(&args.target_url, TARGET)?;
     if args.runtime.store.is_none() && target.is_database() && !target.is_postgres() {
         return Err(Failure::usage(
             "only a PostgreSQL target can hold the store; add --store with a PostgreSQL URL, which may be the source's",
@@ -57,14 +58,16 @@ pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
     })
     .await?;
     if let Some(store) = opened {
-        say_what_stays(&store, store_url).await?;
+        say_what_stays(&store, &parse_url(store_url, "store")?, [&source, &target]).await?;
     }
     Ok(())
 }
 
-/// What the arguments say, over any other settings that have been stored since the first run.
+/// What the arguments say, over any other settings that have been stored since the first run. Passwords stay out,
+/// since the store is in the target's backups.
 fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> {
     let (source_url, target_url) = (parse_url(&args.source_url, SOURCE)?, parse_url(&args.target_url, TARGET)?);
+    let (source_url, target_url) = (source_url.without_password(), target_url.without_password());
     let mut source = stored.sources.get(SOURCE).cloned().unwrap_or_else(|| Source::new(source_url.clone()));
     let mut target = stored.destinations.get(TARGET).cloned().unwrap_or_else(|| Destination::new(target_url.clone()));
     let mut subscription =
@@ -72,7 +75,12 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
     (source.url, target.url) = (source_url, target_url);
     source.allow_all_tables_publication |= args.allow_all_tables_publication;
     target.ddl = args.ddl.unwrap_or(target.ddl);
-    subscription.tables = (!args.tables.is_empty()).then(|| args.tables.clone());
+    if !args.tables.is_empty() {
+        subscription.tables = Some(args.tables.clone());
+    }
+    if !args.exclude.is_empty() {
+        subscription.exclude.clone_from(&args.exclude);
+    }
     Ok(Definitions {
         sources: [(SOURCE.into(), source)].into(),
         destinations: [(TARGET.into(), target)].into(),
@@ -126,7 +134,7 @@ async fn refuse_other_source(
     match millrace_capture::other_database(store, capture, source, secrets).await {
         Ok(false) => Ok(()),
         // The source that it knows is down: capture waits for it, and checks again.
-        Err(fault) if fault.is_passing() && source.url == capture.settings.url => Ok(()),
+        Err(fault) if fault.is_passing() && source.url == capture.settings.url.without_password() => Ok(()),
         Err(fault) => Err(fault.context(SOURCE).into()),
         Ok(true) => Err(Failure::could_not(format!(
             "this target mirrors another database, {}. Give that source; or, to start over, run \
@@ -136,15 +144,16 @@ async fn refuse_other_source(
     }
 }
 
-async fn say_what_stays(store: &Store, store_url: &str) -> Outcome {
+async fn say_what_stays(store: &Store, store_url: &Url, ends: [&Url; 2]) -> Outcome {
     let plan = tokio::time::timeout(std::time::Duration::from_secs(1), store.plan()).await;
     if plan.is_ok_and(|plan| plan.is_ok_and(|plan| plan.captures.is_empty())) {
         return Ok(());
     }
+    let with_password = ends.into_iter().filter(|url| *url != store_url && url.without_password() != **url);
+    let urls: String = with_password.map(|url| format!(" --url {}", shell_word(&url.to_string()))).collect();
     remark(format!(
         "Stopped. The source keeps its log for this mirror, and so uses more and more disk, until you run it again.\n\
-         To end it for good and remove its slot: millrace remove {SUBSCRIPTION} --store '{}'",
-        parse_url(store_url, "store")?
+         To end it for good and remove its slot: millrace remove {SUBSCRIPTION} --store '{store_url}'{urls}"
     ));
     Ok(())
 }

@@ -2,21 +2,32 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use millrace_model::{Fault, Result, Secrets};
+use millrace_model::{Fault, Result, Secrets, Url};
 
 use crate::args::SecretsArgs;
 
 struct Lookup {
     folder: Option<PathBuf>,
+    /// From the command line, with their passwords.
+    urls: Vec<Url>,
 }
 
 impl SecretsArgs {
     pub(crate) fn open(&self) -> Arc<dyn Secrets> {
-        Arc::new(Lookup { folder: self.secrets_dir.clone() })
+        self.open_with(Vec::new())
+    }
+
+    /// A definition that has one of `urls` without its password gets that.
+    pub(crate) fn open_with(&self, urls: Vec<Url>) -> Arc<dyn Secrets> {
+        Arc::new(Lookup { folder: self.secrets_dir.clone(), urls })
     }
 }
 
 impl Secrets for Lookup {
+    fn complete(&self, url: &Url) -> Option<&Url> {
+        self.urls.iter().find(|given| *given != url && given.without_password() == *url)
+    }
+
     fn get(&self, name: &str) -> Result<String> {
         let variable = format!("MILLRACE_SECRET_{}", name.to_ascii_uppercase().replace('-', "_"));
         if let Ok(value) = std::env::var(&variable) {

@@ -67,7 +67,7 @@ pub struct Ends {
 pub trait Encoder: Send {
     fn begin(&mut self, heading: Heading);
 
-    /// Fails if it cannot fit a message.
+    /// Fails if it cannot fit a message. For an application's message, the transaction can then go on without it.
     fn change(&mut self, table: &Arc<Table>, change: &Change<'_>, out: &mut Records) -> Result<()>;
 
     fn schema(&mut self, command: &str, alterations: &[Alteration], out: &mut Records) -> Result<()>;

@@ -58,6 +58,9 @@ pub struct StreamStatus {
     /// New tables and columns that wait for `accept`.
     #[serde(default)]
     pub held: Vec<HeldStatus>,
+    /// The position of `resume --after`, until a change beyond it has been delivered.
+    #[serde(default)]
+    pub after: Option<String>,
     /// What it would have delivered, if it is a dry run.
     #[serde(default)]
     pub dry_run: Option<Counts>,
@@ -112,11 +115,20 @@ pub struct DefineOptions {
     pub prune: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeleteOptions {
+    pub dry_run: bool,
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Defined {
     pub changes: Vec<Difference>,
     /// What capture will change at the sources.
     pub source_changes: Vec<String>,
+    /// The slots and queues that go.
+    #[serde(default)]
+    pub removals: Vec<String>,
     pub findings: Vec<String>,
     pub notes: Vec<String>,
     /// The removal of the streams that this ended.

@@ -2,13 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::definitions::NewObjects;
-use crate::hold::Hold;
 use crate::{
     TableName, TableRef,
     definitions::{
-        AuditLevel, Consolidate, Definitions, LoadMode, Mode, Rule, Rules, Secret, Subscription, is_default,
+        AuditLevel, Consolidate, Definitions, LoadMode, Mode, NewObjects, Rule, Rules, Secret, Subscription, is_default,
     },
+    hold::Hold,
     peer::Membership,
     schema::Meaning,
 };

@@ -29,16 +29,25 @@ pub struct Fault {
     /// Nothing is wrong: a rule has held a change back for a person to see to.
     #[serde(default)]
     pub held: bool,
+    /// The work has given way to the holder of the lock that `cause` names.
+    #[serde(default)]
+    pub is_lock_wait: bool,
 }
 
 impl Fault {
     pub fn new(severity: Severity, cause: impl fmt::Display, remedy: impl fmt::Display) -> Self {
         let (cause, remedy) = (printable(&cause.to_string()), printable(&remedy.to_string()));
-        Self { severity, cause, remedy, sequence: None, held: false }
+        Self { severity, cause, remedy, sequence: None, held: false, is_lock_wait: false }
     }
 
     pub fn passing(cause: impl fmt::Display) -> Self {
         Self::new(Severity::Passing, cause, "")
+    }
+
+    /// `lock` completes "waiting for ...".
+    pub fn lock_wait(lock: impl fmt::Display) -> Self {
+        let remedy = "Millrace tries again and again, without keeping others waiting.";
+        Self { is_lock_wait: true, ..Self::new(Severity::Passing, lock, remedy) }
     }
 
     pub fn setup(cause: impl fmt::Display, remedy: impl fmt::Display) -> Self {

@@ -45,4 +45,4 @@ pub use passage::{Latency, Passage, TraceContext};
 pub use pause::Pause;
 pub use position::{After, Cursor, Lsn, Position};
 pub use signal::{Passthrough, Route, RuleFailure, Signal};
-pub use url::{Secrets, Url, UrlKind};
+pub use url::{Secrets, Url, UrlKind, mask as mask_passwords};

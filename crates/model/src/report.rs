@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::hold::ColumnId;
 use crate::{
-    After, Backlog, Fault, Id, Latency, Op, Pattern, Position, Selection, TableRef,
+    After, Backlog, Fault, Id, Latency, Lsn, Op, Pattern, Position, Selection, TableRef,
     binding::Shaping,
     definitions::{Destination, Invalid, Source},
+    hold::ColumnId,
     peer::Peer,
     request::{Keys, Request},
 };
@@ -28,6 +28,12 @@ pub struct Orders {
     /// Each of these has a number, as a load order has.
     pub after: Option<(u64, After)>,
     pub requests: Vec<(u64, Request)>,
+    /// The incarnation of the source that `after` is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_incarnation: Option<u32>,
+    /// It is a switchover's way back. Its source is set up, and it gets nothing until the writes are about to move there.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_dormant: bool,
     pub by_hand: Option<ByHand>,
     /// The destination has the rows of its first tables, since it was their source until now.
     pub reverses: bool,
@@ -107,7 +113,10 @@ pub struct StreamReport {
     pub totals: Totals,
     /// The last transaction that no crash of the destination can undo.
     pub completed: u64,
-    /// What its next transaction waits for at a peer group's member.
+    /// The point of `resume --after`, until a change beyond it has been delivered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<After>,
+    /// What its next transaction waits for at the destination.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub awaits: Option<String>,
 }
@@ -236,6 +245,10 @@ pub struct SourceReport {
     pub marker: u64,
     /// Whether each switchover's guard blocks all of its tables, or none.
     pub guards: BTreeMap<String, bool>,
+    /// When the last of them began to block, in microseconds since 1970.
+    pub blocked_at: Option<i64>,
+    /// The selected tables that it has yet to publish.
+    pub unpublished_tables: usize,
     /// A peer group's member has committed every write that it stamps at or before this.
     pub promised: i64,
     /// It has versions that are not settled.
@@ -332,6 +345,9 @@ pub struct Inspection {
     /// Why it cannot follow another database after a switchover, with the remedy.
     #[serde(default)]
     pub cannot_follow: Option<String>,
+    /// Where its WAL ends.
+    #[serde(default)]
+    pub wal_end: Option<Lsn>,
     /// What keeps the source from being captured at all.
     pub fault: Option<Fault>,
     /// Each as a pattern for just that table.

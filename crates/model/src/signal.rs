@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::hold::Holding;
 use crate::{
     Id, Selection, TableRef,
     binding::Shaping,
+    hold::Holding,
     peer::Echo,
     schema::{SchemaChange, SequenceValues},
     site::Uploaded,

@@ -36,15 +36,28 @@ pub enum Step {
     /// Done, and then made the opposite stream of another switchover.
     Revived,
     CatchingUp,
+    /// The opposite stream gets its slot and its publication.
+    Preparing,
+    /// The source's tables get their guard, which does nothing yet.
+    Arming,
     Blocking,
     Draining,
     /// The opposite stream begins to collect changes.
-    Preparing,
+    Waking,
     /// An earlier switchover's guard is taken off the destination.
     Opening,
     Retiring,
     Reversing,
     Done,
+}
+
+/// What capture is to do with the guard of the source's tables.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Guarding {
+    Arm,
+    Close,
+    KeepClosed,
+    Lift,
 }
 
 impl Switchover {
@@ -69,11 +82,12 @@ impl Switchover {
         self.step >= Step::Retiring
     }
 
-    /// Whether capture is to block the source's writes, or to let them in again.
-    pub fn wants_block(&self) -> Option<bool> {
+    pub fn guarding(&self) -> Option<Guarding> {
         match self.step {
-            Step::Blocking | Step::Draining | Step::Preparing | Step::Opening => Some(true),
-            Step::Undoing => Some(false),
+            Step::Arming => Some(Guarding::Arm),
+            Step::Blocking => Some(Guarding::Close),
+            Step::Draining | Step::Waking | Step::Opening => Some(Guarding::KeepClosed),
+            Step::Undoing => Some(Guarding::Lift),
             _ => None,
         }
     }

@@ -13,6 +13,11 @@ const REFERENCE: &str = "${secret:";
 /// Looks up the value of `${secret:NAME}`.
 pub trait Secrets: Send + Sync {
     fn get(&self, name: &str) -> Result<String>;
+
+    /// The URL with the password that this process has been given for it, and that is in no definition.
+    fn complete(&self, _url: &Url) -> Option<&Url> {
+        None
+    }
 }
 
 /// What a URL leads to. Whoever connects matches every one, so a new kind cannot be taken for another.
@@ -125,6 +130,16 @@ impl Url {
         Url(mask(&self.0))
     }
 
+    /// References to secrets stay.
+    pub fn without_password(&self) -> Url {
+        let mut text = self.0.clone();
+        for range in literal_passwords(&self.0).rev() {
+            let colon = usize::from(text[..range.start].ends_with(':'));
+            text.replace_range(range.start - colon..range.end, "");
+        }
+        Url(text)
+    }
+
     /// Whether a password has been replaced by the mask, as in an export.
     pub(crate) fn has_mask(&self) -> bool {
         passwords(&self.0).into_iter().any(|range| &self.0[range] == MASK)
@@ -133,7 +148,7 @@ impl Url {
     /// The text to connect with. Secrets are percent-encoded, so they may hold any character.
     pub fn resolve(&self, secrets: &dyn Secrets) -> Result<String> {
         let mut out = String::new();
-        let mut rest = self.0.as_str();
+        let mut rest = secrets.complete(self).unwrap_or(self).0.as_str();
         while let Some((before, name, after)) = split_reference(rest) {
             out.push_str(before);
             out.extend(utf8_percent_encode(&secrets.get(name)?, NON_ALPHANUMERIC));
@@ -175,13 +190,16 @@ fn passwords(text: &str) -> Vec<Range<usize>> {
     found
 }
 
+/// Without those that are references to secrets.
+fn literal_passwords(text: &str) -> impl DoubleEndedIterator<Item = Range<usize>> {
+    passwords(text).into_iter().filter(|range| !matches!(split_reference(&text[range.clone()]), Some(("", _, ""))))
+}
+
 /// Hides the passwords in any text that may be a URL. References to secrets stay.
-pub(crate) fn mask(text: &str) -> String {
+pub fn mask(text: &str) -> String {
     let mut out = text.to_owned();
-    for range in passwords(text).into_iter().rev() {
-        if !matches!(split_reference(&text[range.clone()]), Some(("", _, ""))) {
-            out.replace_range(range, MASK);
-        }
+    for range in literal_passwords(text).rev() {
+        out.replace_range(range, MASK);
     }
     out
 }

@@ -29,7 +29,7 @@ const SESSION: &str = "
     SET NAMES utf8mb4;
     SET sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION', time_zone = '+00:00', autocommit = 1,
         foreign_key_checks = 0, unique_checks = 1, sql_safe_updates = 0, sql_auto_is_null = 0, completion_type = 0,
-        sql_select_limit = 18446744073709551615, wait_timeout = 31536000, net_write_timeout = 3600, lock_wait_timeout = 60, @millrace = 1;
+        sql_select_limit = 18446744073709551615, wait_timeout = 31536000, net_write_timeout = 3600, lock_wait_timeout = 1, @millrace = 1;
     SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED";
 
 struct Connection {

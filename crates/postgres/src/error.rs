@@ -6,6 +6,7 @@ use sqlx::postgres::PgDatabaseError;
 pub(crate) const UNIQUE_VIOLATION: &str = "23505";
 pub(crate) const UNSUPPORTED: &str = "0A000";
 pub(crate) const LOCK_NOT_AVAILABLE: &str = "55P03";
+pub(crate) const OBJECT_IN_USE: &str = "55006";
 pub(crate) const INSUFFICIENT_PRIVILEGE: &str = "42501";
 pub(crate) const UNDEFINED_COLUMN: &str = "42703";
 pub(crate) const DIVISION_BY_ZERO: &str = "22012";
@@ -32,7 +33,7 @@ impl DbError {
 
     /// Only what is known to pass is retried: lost connections, deadlocks, shortages, shutdowns.
     pub(crate) fn is_passing(&self) -> bool {
-        let passing = ["08", "40", "53", "57", "58030", "55006", LOCK_NOT_AVAILABLE, "25006"];
+        let passing = ["08", "40", "53", "57", "58030", OBJECT_IN_USE, LOCK_NOT_AVAILABLE, "25006"];
         self.code.as_ref().is_none_or(|code| passing.iter().any(|class| code.starts_with(class)))
     }
 
@@ -67,10 +68,12 @@ pub(crate) fn no_free_slots(detail: &str) -> Fault {
     )
 }
 
-pub(crate) fn with_detail(message: &str, detail: Option<&str>) -> String {
+pub(crate) fn with_detail(code: &str, message: &str, detail: Option<&str>) -> String {
+    /// Those of a null, a check or partition, and a view's check option.
+    const SHOW_THE_ROW: [&str; 3] = ["23502", "23514", "44000"];
     const LONGEST: usize = 1000;
     // A whole row may hold what should not be in a log.
-    let detail = detail.filter(|detail| !detail.starts_with("Failing row"));
+    let detail = detail.filter(|_| !SHOW_THE_ROW.contains(&code));
     let text = detail.map_or_else(|| message.to_owned(), |detail| format!("{message} ({detail})"));
     text.replace('\n', " ").chars().take(LONGEST).collect()
 }
@@ -78,9 +81,10 @@ pub(crate) fn with_detail(message: &str, detail: Option<&str>) -> String {
 impl From<sqlx::Error> for DbError {
     fn from(error: sqlx::Error) -> Self {
         match error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>()) {
-            Some(error) => {
-                Self { code: Some(error.code().to_owned()), message: with_detail(error.message(), error.detail()) }
-            }
+            Some(error) => Self {
+                code: Some(error.code().to_owned()),
+                message: with_detail(error.code(), error.message(), error.detail()),
+            },
             None => Self::broken(error),
         }
     }
@@ -91,7 +95,7 @@ impl From<tokio_postgres::Error> for DbError {
         match (error.as_db_error(), std::error::Error::source(&error)) {
             (Some(error), _) => Self {
                 code: Some(error.code().code().to_owned()),
-                message: with_detail(error.message(), error.detail()),
+                message: with_detail(error.code().code(), error.message(), error.detail()),
             },
             (None, Some(source)) => Self::broken(format!("{error}: {source}")),
             (None, None) => Self::broken(error),

@@ -10,5 +10,5 @@ mod target;
 
 pub use connect::{Endpoint, Server};
 pub use error::{DbError, Explain};
-pub use sql::create_schema;
+pub use sql::{DROP_SCHEMA_IF_EMPTY, LOCK_SCHEMA, SET_PRIVILEGES, create_schema};
 pub use target::{Target, switchover};

@@ -23,7 +23,7 @@ pub(crate) const PIN_SETTINGS: &str = "
 pub(crate) const BINARY_COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
 /// Held while objects in the schema `millrace` come and go, which several installations may share.
-pub(crate) const LOCK_SCHEMA: &str = "SELECT pg_catalog.pg_advisory_xact_lock(7883951835302617957)";
+pub const LOCK_SCHEMA: &str = "SELECT pg_catalog.pg_advisory_xact_lock(7883951835302617957)";
 
 /// Creates the schema `millrace`, and keeps others from dropping it until the transaction ends.
 pub fn create_schema() -> String {
@@ -33,6 +33,23 @@ pub fn create_schema() -> String {
          DO $$ BEGIN IF pg_catalog.to_regnamespace('millrace') IS NULL THEN CREATE SCHEMA millrace; END IF; END $$"
     )
 }
+
+/// For whatever this role owns in the schema `millrace`. The database's owner may read it, or its `pg_dump` would fail,
+/// and those whom default privileges have let in may not write to it.
+pub const SET_PRIVILEGES: &str = "
+    DO $privileges$ DECLARE statement text; BEGIN FOR statement IN
+        WITH own AS (SELECT oid, relkind, relowner, relacl FROM pg_catalog.pg_class
+            WHERE relnamespace = 'millrace'::regnamespace AND relkind IN ('r', 'S') AND pg_catalog.pg_has_role(relowner, 'USAGE'))
+        SELECT 'GRANT USAGE ON SCHEMA millrace TO pg_database_owner' FROM pg_catalog.pg_namespace WHERE nspname = 'millrace'
+            AND pg_catalog.pg_has_role(nspowner, 'USAGE') AND NOT pg_catalog.has_schema_privilege('pg_database_owner', oid, 'USAGE')
+        UNION ALL SELECT pg_catalog.format('GRANT SELECT ON %s TO pg_database_owner', pg_catalog.string_agg(oid::regclass::text, ', '))
+        FROM own WHERE NOT pg_catalog.has_table_privilege('pg_database_owner', oid, 'SELECT') HAVING pg_catalog.count(*) > 0
+        UNION ALL SELECT DISTINCT pg_catalog.format('REVOKE INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER ON %s FROM %s',
+            own.oid::regclass, CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END)
+        FROM own, pg_catalog.aclexplode(relacl) a
+        WHERE relkind = 'r' AND a.grantee <> relowner AND a.privilege_type IN ('INSERT', 'UPDATE', 'DELETE', 'TRUNCATE', 'TRIGGER')
+            AND a.grantee IN (SELECT (pg_catalog.aclexplode(defaclacl)).grantee FROM pg_catalog.pg_default_acl WHERE defaclrole = relowner)
+    LOOP EXECUTE statement; END LOOP; END $privileges$";
 
 /// The application name of a worker's sessions, by which its successor finds them.
 pub(crate) fn session_name(work: &str, epoch: u64) -> String {
@@ -64,7 +81,7 @@ pub(crate) fn oids(ids: impl IntoIterator<Item = u32>) -> String {
     format!("'{{{}}}'::oid[]", list(ids.into_iter().map(|id| id.to_string()), ","))
 }
 
-pub(crate) const DROP_SCHEMA_IF_EMPTY: &str = "
+pub const DROP_SCHEMA_IF_EMPTY: &str = "
     DO $$ BEGIN DROP SCHEMA IF EXISTS millrace;
     EXCEPTION WHEN dependent_objects_still_exist OR insufficient_privilege THEN NULL; END $$";
 

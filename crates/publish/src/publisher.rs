@@ -48,11 +48,12 @@ pub(crate) struct Publisher {
     records: Records,
     open: Option<Open>,
     is_dirty: bool,
+    notes: Vec<String>,
 }
 
 impl Publisher {
     pub(crate) fn new(author: Author, epoch: u64, outlet: Box<dyn Outlet>) -> Self {
-        let (entries, standing, forms, records, open, is_dirty) = Default::default();
+        let (entries, standing, forms, records, open, is_dirty, notes) = Default::default();
         Self {
             encoder: encoder(author.clone(), Position::default()),
             author,
@@ -64,6 +65,7 @@ impl Publisher {
             records,
             open,
             is_dirty,
+            notes,
         }
     }
 
@@ -145,7 +147,17 @@ impl Sink for Publisher {
     async fn write(&mut self, changes: &[Change<'_>], _: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
         for (index, change) in changes.iter().enumerate() {
             let encoded = self.encode(|encoder, forms, out| encoder.change(forms.table(change.shape), change, out));
-            encoded.map_err(|fault| Refusal { fault, change: Some(index), conflict: None, misfit: None })?;
+            match encoded {
+                // Any role at the source can write one, so it must not stop the tables' rows.
+                Err(fault) if change.message().is_some() => {
+                    let sequence = self.open.map_or(0, |open| open.sequence);
+                    self.notes
+                        .push(format!("transaction {sequence} has been published without a part: {}.", fault.cause));
+                }
+                encoded => {
+                    encoded.map_err(|fault| Refusal { fault, change: Some(index), conflict: None, misfit: None })?
+                }
+            }
             if self.records.size() >= LOT_BYTES {
                 self.keep_up().await?;
             }
@@ -246,8 +258,8 @@ impl Sink for Publisher {
         Ok(Vec::new())
     }
 
-    async fn release(&mut self) -> Result<()> {
-        self.outlet.release().await
+    async fn release(&mut self) -> Result<Vec<String>> {
+        self.outlet.release().await.map(|()| Vec::new())
     }
 
     fn journal(&mut self) -> Option<&mut dyn Journal> {
@@ -274,6 +286,10 @@ impl Journal for Publisher {
             resend: showing == Showing::Resend,
             skipped: showing == Showing::Skipped,
         });
+    }
+
+    fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.notes)
     }
 
     fn end(&mut self) -> Result<()> {

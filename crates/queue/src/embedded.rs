@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     ops::Range,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::{
         Arc, Mutex, PoisonError, RwLock,
@@ -101,8 +102,24 @@ fn flush(keyspace: &Keyspace) -> fjall::Result<()> {
     Ok(())
 }
 
+/// It holds rows as the source has them. A folder that has other things too, such as `.`, is not Millrace's to close.
+fn make_private(path: &Path) -> std::io::Result<()> {
+    const ENGINES_OWN: [&str; 3] = ["keyspaces", "lock", "version"];
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+    let is_own = |name: &str| ENGINES_OWN.contains(&name) || name.ends_with(".jnl") || name == "lost+found";
+    let names = std::fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<std::io::Result<Vec<_>>>()?;
+    match names.iter().find(|name| !is_own(&name.to_string_lossy())) {
+        _ if path.metadata()?.permissions().mode() & 0o077 == 0 => Ok(()),
+        None => std::fs::set_permissions(path, std::fs::Permissions::from_mode(0o700)),
+        Some(other) => Err(std::io::Error::other(format!(
+            "other users could read the queue in this folder, which also holds {other:?}; give it a folder of its own, or chmod 700 this one"
+        ))),
+    }
+}
+
 impl Engine {
     fn open(path: &Path) -> fjall::Result<Self> {
+        make_private(path)?;
         let database = Database::builder(path)
             .cache_size(4 << 20)
             .worker_threads(1)
@@ -247,6 +264,10 @@ impl Queue {
 impl Queues for Embedded {
     fn identity(&self) -> &str {
         &self.identity
+    }
+
+    fn is_exclusive(&self) -> bool {
+        true
     }
 
     fn bytes_per_reader(&self) -> usize {

@@ -29,6 +29,11 @@ pub trait Queues: Send + Sync {
     /// The memory that one queue takes in a process that reads it.
     fn bytes_per_reader(&self) -> usize;
 
+    /// Whether no other process can write to them.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
+
     /// Does nothing if the queue exists.
     async fn create(&self, queue: &str) -> Result<()>;
 

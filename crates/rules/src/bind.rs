@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use millrace_model::hold::Hold;
 use millrace_model::{
     TableRef,
     binding::{Binding, BoundColumn, Shaping},
     definitions::Rule,
+    hold::Hold,
     schema::{Key, Object},
 };
 

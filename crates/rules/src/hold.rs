@@ -4,16 +4,19 @@
 //! is the namesake of one that flows in its table's parent or predecessor. The marks lie in the router's bindings,
 //! which go by id, so neither a rename nor a restart changes them.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
-use millrace_model::binding::{Binding, BoundColumn};
-use millrace_model::hold::{Held, Hold, WHOLE_TABLE};
-use millrace_model::schema::{Key, Object};
-use millrace_model::{Route, TableName, TableRef};
+use millrace_model::{
+    Route, TableName, TableRef,
+    binding::{Binding, BoundColumn},
+    hold::{Held, Hold, WHOLE_TABLE},
+    schema::{Key, Object},
+};
 
-use crate::bind;
-use crate::layout::find;
+use crate::{bind, layout::find};
 
 /// Marks a table that the route has not had before.
 pub fn hold_new_table(route: &Route, table: &mut TableRef) {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use millrace_model::slice::KeptAs;
 use millrace_model::{
     binding::{Binding, BoundColumn},
     definitions::{Mode, history, nearest},
+    slice::KeptAs,
 };
 
 use crate::expr::Expression;

@@ -9,11 +9,11 @@ use std::{
     sync::Arc,
 };
 
-use millrace_model::hold::ColumnId;
 use millrace_model::{
     TableName, TableRef,
     binding::Binding,
     definitions::{Mode, Rule, history},
+    hold::ColumnId,
     quote_identifier,
     schema::{Column, Detail, Key, Kind, Meaning, Object, Reference, SchemaRef, number_for},
 };

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use millrace_model::hold::Hold;
 use millrace_model::{
     Change, Op, RowWriter, Shape, ShapeColumn, TableRef, Value,
     binding::{Binding, BoundColumn},
     definitions::Mode,
+    hold::Hold,
     schema::Meaning,
 };
 

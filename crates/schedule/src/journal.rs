@@ -41,6 +41,9 @@ pub trait Journal: Send {
 
     fn end(&mut self) -> Result<()>;
 
+    /// On the applications' messages that it has left out, since they were too large.
+    fn take_notes(&mut self) -> Vec<String>;
+
     /// Returns why the request's condition could not judge a row, if so.
     async fn load(&mut self, rows: LoadedRows<'_>) -> Result<Option<String>>;
 

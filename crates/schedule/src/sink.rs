@@ -247,8 +247,9 @@ pub trait Sink: Send {
     /// Adds what ties tables together, once all stand at one position. Safe to repeat. Returns notes.
     async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>>;
 
-    /// Removes the stream's own records. Copied data stays.
-    async fn release(&mut self) -> Result<()>;
+    /// Removes the stream's own records, and puts back what was changed for its sake. Copied data stays. Returns notes
+    /// on what else does.
+    async fn release(&mut self) -> Result<Vec<String>>;
 
     /// Set for a destination that consumers read.
     fn journal(&mut self) -> Option<&mut dyn Journal> {

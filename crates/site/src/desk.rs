@@ -82,7 +82,7 @@ impl Desk {
     }
 
     pub(crate) async fn create_records(&mut self) -> Result<()> {
-        self.sink.query(self.engine.records()).await.map(drop)
+        self.sink.query(&self.engine.records()).await.map(drop)
     }
 
     pub(crate) async fn has_changes(&mut self) -> Result<bool> {

@@ -142,8 +142,11 @@ impl Engine {
         format!("millrace{}{name}", if self == Self::Sqlite { '_' } else { '.' })
     }
 
-    pub(crate) fn records(self) -> &'static str {
-        if self == Self::Sqlite { SQLITE_RECORDS } else { include_str!("postgres.sql") }
+    pub(crate) fn records(self) -> String {
+        if self == Self::Sqlite {
+            return SQLITE_RECORDS.into();
+        }
+        format!("{}; {}", include_str!("postgres.sql"), millrace_postgres::SET_PRIVILEGES)
     }
 
     pub(crate) fn applying(self, is_on: bool) -> &'static str {

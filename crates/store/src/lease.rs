@@ -152,6 +152,11 @@ impl Lease {
         audit::record(&self.store, &self.store.pool(), [(Some(&*work), &event)]).await
     }
 
+    /// Whether the fault says that another worker has the lease.
+    pub fn is_lost_by(fault: &Fault) -> bool {
+        *fault == superseded()
+    }
+
     pub fn is_faulted(&self) -> bool {
         self.faulted.load(Ordering::Relaxed)
     }
@@ -166,7 +171,7 @@ impl Lease {
         self.record_state(State::from(fault.severity), &fault.to_string()).await
     }
 
-    pub(crate) async fn is_superseded(&self) -> Result<bool> {
+    pub async fn is_superseded(&self) -> Result<bool> {
         let query = self.statement("SELECT FROM leases WHERE service = $1 AND work = $2 AND epoch = $3");
         Ok(query.fetch_optional(&self.store.pool()).in_time(&self.store, "read the store").await?.is_none())
     }

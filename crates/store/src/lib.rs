@@ -4,6 +4,7 @@ mod audit;
 mod binding;
 mod comparisons;
 mod conflicts;
+mod dropping;
 mod edit;
 mod inquiries;
 mod jobs;
@@ -29,7 +30,7 @@ use std::{
 };
 
 use millrace_model::{Fault, Id, Installation, Result};
-use millrace_postgres::{Endpoint, Explain, create_schema};
+use millrace_postgres::{Endpoint, Explain, LOCK_SCHEMA, SET_PRIVILEGES, create_schema};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgPool, Postgres, Transaction, migrate::MigrateError};
 
@@ -43,7 +44,7 @@ pub use lease::{Lease, Save, Service};
 pub use loads::LoadState;
 pub use mailboxes::Mailbox;
 pub use monitor::{NewSample, Round};
-pub use node::{Node, Scope};
+pub use node::{Node, Scope, files_dir};
 pub use overview::{Overview, WorkerState};
 pub use plan::{CapturePlan, MatchedRules, Pending, Plan, StreamPlan};
 pub use supervisor::{Work, supervise};
@@ -55,6 +56,7 @@ const CHANNEL: &str = "millrace";
 #[derive(Clone)]
 pub struct Store {
     link: Arc<Link>,
+    how_to_drop: Arc<str>,
     pub installation: Installation,
 }
 
@@ -88,12 +90,18 @@ impl Store {
             ))?,
             Ok(()) => {}
         }
+        let privileges = AssertSqlSafe(format!("{LOCK_SCHEMA}; {SET_PRIVILEGES}"));
+        sqlx::raw_sql(privileges).execute(&mut connection).await.doing("set up the store")?;
         let id = sqlx::query_scalar("SELECT id FROM installation")
             .fetch_one(&mut connection)
             .await
             .doing("read the store")?;
         connection.close().await.doing("set up the store")?;
-        Ok(Self { link: Link::new(endpoint.clone(), options), installation: Installation(Id::from_stored(id)) })
+        Ok(Self {
+            how_to_drop: endpoint.how_to_drop_store().into(),
+            link: Link::new(endpoint.clone(), options),
+            installation: Installation(Id::from_stored(id)),
+        })
     }
 
     /// Returns once the store is another installation's, as it is after one has been lost and set up anew.

@@ -1,6 +1,12 @@
 //! A running process, as the store knows it: alive, and up to date with the plan.
 
-use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use millrace_model::{Budget, Fault, Id, Result, Secrets};
 use serde::{Deserialize, Serialize};
@@ -10,6 +16,13 @@ use tokio::sync::watch;
 use crate::{CHANNEL, InTime, Plan, Service, Store, encode, link::pool};
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
+
+/// Creates `--files-dir` for this user alone. One that is there keeps its mode, by which it can be shared with readers.
+/// If this fails, so does whatever is to be created in it, with the reason.
+pub fn files_dir(path: &Path) -> &Path {
+    let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path);
+    path
+}
 
 /// The work that an instance takes. An empty list stands for all.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

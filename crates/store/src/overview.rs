@@ -48,6 +48,19 @@ impl Store {
         Ok(report.and_then(|report| Some(report.get(&stream.id)?.sequence)).unwrap_or(0))
     }
 
+    /// How far capture has queued its source's log, in the incarnation that it is on or is about to begin.
+    pub async fn captured_position(&self, capture: &Id) -> Result<Position> {
+        #[derive(Deserialize)]
+        struct Checkpoint {
+            #[serde(default)]
+            durable: Position,
+        }
+        let saved: Option<Checkpoint> = self.saved(Service::Capture, capture, "checkpoint").await?;
+        // The checkpoint of a topic has none.
+        let position = saved.map(|saved| saved.durable).unwrap_or_default().max(self.routed_position(capture).await?);
+        Ok(Position { incarnation: position.incarnation.max(1), ..position })
+    }
+
     /// How far the router has read a capture's log queue.
     pub async fn routed_position(&self, capture: &Id) -> Result<Position> {
         #[derive(Deserialize)]

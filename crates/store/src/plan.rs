@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::hold::HeldObjects;
 use millrace_model::{
     Fault, Id, Installation, Pattern, Result, Selection,
     binding::Shaping,
     definitions::{Destination, Source},
+    hold::HeldObjects,
     peer::{Membership, Peer},
     report::Orders,
     switchover::Switchover,

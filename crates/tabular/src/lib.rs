@@ -143,7 +143,7 @@ impl Sink for Tabular {
         self.create_indexes(ledger).await
     }
 
-    async fn release(&mut self) -> Result<()> {
-        self.delete_done_row().await
+    async fn release(&mut self) -> Result<Vec<String>> {
+        self.delete_done_row().await.map(|()| Vec::new())
     }
 }

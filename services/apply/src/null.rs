@@ -45,7 +45,7 @@ impl Sink for Null {
         Ok(Vec::new())
     }
 
-    async fn release(&mut self) -> Result<()> {
-        Ok(())
+    async fn release(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 }

@@ -163,6 +163,7 @@ impl Reporter {
                 totals: report.totals,
                 completed: 0,
                 awaits: None,
+                after: ledger.after(),
             };
             standing.owed.note_step(report, &mut next, durability);
             *report = next;

@@ -8,7 +8,7 @@ use millrace_model::{
 use millrace_postgres::{Endpoint, Server, Target};
 use millrace_publish::Author;
 use millrace_schedule::{Sink, TargetStream, peer::Link};
-use millrace_store::{Lease, Node, StreamPlan};
+use millrace_store::{Lease, Node, StreamPlan, files_dir};
 use millrace_tabular::Tabular;
 
 use crate::null::Null;
@@ -52,7 +52,7 @@ fn author(stream: &StreamPlan) -> Author {
 /// `None` for a destination that a sink does not write to by itself.
 pub(crate) async fn open(node: &Node, stream: &StreamPlan, epoch: u64) -> Result<Option<Box<dyn Sink>>> {
     let (url, secrets) = (&stream.settings.url, &node.secrets);
-    let path = || node.files.join(url.file_name().unwrap_or_default());
+    let path = || files_dir(&node.files).join(url.file_name().unwrap_or_default());
     let tabular = |driver| Box::new(Tabular::new(driver, identity(node, stream), epoch));
     Ok(Some(match url.kind() {
         Some(UrlKind::Postgres) => {

@@ -53,7 +53,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     };
     ledger.take_up();
     ledger.disregard_orders(last_order);
-    ledger.obey_after(stream.orders.after);
+    ledger.obey_after(stream.orders.after, stream.orders.after_incarnation);
     // Its signal may lie behind the very fault that leaving a table out is meant to mend.
     ledger.keep_tables(|table| stream.selection.selects(table));
     ledger.describe_if_never();
@@ -96,9 +96,14 @@ pub(crate) async fn clear(node: Node, lease: Lease) -> Result<()> {
             released = release().await;
         }
     }
-    if let Err(fault) = released {
-        let note = format!("{}: any record of its progress stays at the destination ({}).", stream.name(), fault.cause);
-        node.store.note_leftover(std::slice::from_ref(&stream.id), &note).await?;
+    let notes = released.unwrap_or_else(|fault| {
+        vec![format!(
+            "any record of its progress stays at the destination, and nothing is put back there ({}).",
+            fault.cause
+        )]
+    });
+    for note in notes {
+        node.store.note_leftover(std::slice::from_ref(&stream.id), &format!("{}: {note}", stream.name())).await?;
     }
     node.store.mark_target_cleared(&stream.id).await
 }

@@ -85,7 +85,9 @@ impl Inquest<'_> {
         let is_at_end = is_same_run && self.queues.offsets(self.queue).await?.end == saved.offset;
         let is_whole = is_at_end || self.catch_up(saved).await?;
         let durable = saved.durable.lsn;
-        if !was.is_same_database(self.system) {
+        if !was.is_same_database(self.system) && is_installed {
+            return Ok(Some("the source has been upgraded with pg_upgrade, or restored from a dump".into()));
+        } else if !was.is_same_database(self.system) {
             return Ok(Some(format!(
                 "the URL no longer leads to the database {} of the server with system id {}",
                 was.database, was.id
@@ -137,7 +139,7 @@ async fn has_history(source: &mut Source, saved: &Checkpoint, confirmed: Lsn) ->
     while !has_ended {
         match tokio::time::timeout(PING_EVERY, log.read()).await {
             Ok(read) => read?,
-            Err(_) => log.confirm(confirmed, true).await?,
+            Err(_) => log.reply(None, true).await?,
         }
         log.drain(|logged| match logged {
             _ if has_ended => {}
@@ -149,7 +151,7 @@ async fn has_history(source: &mut Source, saved: &Checkpoint, confirmed: Lsn) ->
             Logged::Change(_) | Logged::Loose(_) | Logged::Signal(_) => found = open,
         })?;
         if log.reply_wanted() {
-            log.confirm(confirmed, false).await?;
+            log.reply(None, false).await?;
         }
     }
     log.close().await;

@@ -55,6 +55,12 @@ async fn look(inquiry: &Inquiry, secrets: &Arc<dyn Secrets>) -> Result<Inspectio
     if is_installed && !source.has_triggers().await? {
         gaps.push(NO_TRIGGERS.to_owned());
     }
+    if source.has_outdated_triggers().await? {
+        gaps.push(
+            "its event triggers are an earlier version's. Have an administrator run what `millrace triggers` prints."
+                .into(),
+        );
+    }
     gaps.extend(source.unreadable_sequences().await?.map(|names| {
         printable(&format!(
             "the values of these sequences do not follow: {names}. Grant SELECT on them to Millrace's role."
@@ -68,6 +74,7 @@ async fn look(inquiry: &Inquiry, secrets: &Arc<dyn Secrets>) -> Result<Inspectio
         unmatched: layout.unmatched,
         gaps,
         cannot_follow,
+        wal_end: Some(source.wal_end().await?),
         ..Inspection::default()
     })
 }
@@ -80,7 +87,12 @@ pub async fn other_database(
     secrets: &Arc<dyn Secrets>,
 ) -> Result<bool> {
     let Some(saved) = store.capture_checkpoint::<Checkpoint>(&capture.id).await? else { return Ok(false) };
-    let mut replication = connect(settings, secrets, UNNAMED, 0).await?.replication().await?;
+    let mut source = connect(settings, secrets, &store.installation.source_objects(&capture.id), 0).await?;
+    // pg_upgrade gives a server another system id, and carries the publication over.
+    if source.is_installed().await? {
+        return Ok(false);
+    }
+    let mut replication = source.replication().await?;
     let (system, _) = replication.identify().await?;
     replication.close().await;
     Ok(!system.is_same_database(&saved.system))

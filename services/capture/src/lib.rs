@@ -1,6 +1,8 @@
 //! The only service that reads a source: its log into the log queue, and its rows into load queues.
 
+mod checkpoints;
 mod clear;
+mod confirm;
 mod continuity;
 mod guards;
 mod held;

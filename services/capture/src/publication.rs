@@ -5,8 +5,14 @@ use std::{
     time::Duration,
 };
 
-use millrace_model::hold::{ColumnId, Holding};
-use millrace_model::{Id, Result, Route, Signal, TableRef, peer::Membership, printable, report::Wish, slice::Slicing};
+use millrace_model::{
+    Id, Result, Route, Signal, TableRef,
+    hold::{ColumnId, Holding},
+    peer::Membership,
+    printable,
+    report::Wish,
+    slice::Slicing,
+};
 use millrace_postgres::source::{Outcome, Source, Step};
 use millrace_rules::without_key;
 use millrace_store::{Plan, StreamPlan};
@@ -25,6 +31,7 @@ pub(crate) struct Wanted {
     subscribers: BTreeMap<Id, Vec<String>>,
     accepted: BTreeMap<Id, BTreeSet<ColumnId>>,
     is_from_topic: bool,
+    dormant: Vec<Id>,
 }
 
 impl Wanted {
@@ -54,6 +61,7 @@ impl Wanted {
                 .streams_of(capture)
                 .map(|stream| (stream.id.clone(), stream.orders.accepted.clone()))
                 .collect(),
+            dormant: plan.streams_of(capture).filter(|it| it.orders.is_dormant).map(|it| it.id.clone()).collect(),
             is_from_topic: plan.capture(capture).is_some_and(|capture| capture.settings.url.is_kafka()),
         }
     }
@@ -80,9 +88,9 @@ impl Wanted {
             streams: streams.clone(),
             listeners: streams.iter().filter(|id| self.listeners.contains(id)).cloned().collect(),
             tables,
-            pending: false,
+            pending: streams.iter().any(|id| self.dormant.contains(id)),
             is_unseeded: false,
-            selection: Some(wish.selection.clone()),
+            selection: Some(wish.selection.clone()).filter(|_| !streams.iter().any(|id| self.dormant.contains(id))),
             shaping: wish.shaping.clone(),
             holding: Holding {
                 accepted: streams.iter().flat_map(|id| &self.accepted[id]).copied().collect(),

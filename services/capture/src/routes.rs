@@ -60,7 +60,7 @@ pub(crate) async fn follow(capture: &Capture, mut source: Source) -> Result<()> 
     };
     // A plan matters here only if it differs in one of these.
     let relevant = |plan: &Plan| {
-        let guards: Vec<_> = guards(plan, id).map(|(own, blocks)| (own.guard.clone(), blocks)).collect();
+        let guards: Vec<_> = guards(plan, id).map(|(own, guarding)| (own.guard.clone(), guarding)).collect();
         plan.capture(id).map(|own| (own.marker, own.reroutes, Wanted::of(plan, id), pending(plan, id), guards))
     };
     loop {
@@ -77,7 +77,7 @@ impl Follower<'_> {
     async fn look(&mut self, plan: &Plan, own: &CapturePlan) -> Result<Duration> {
         let (capture, wanted) = (self.capture, Wanted::of(plan, &own.id));
         if let Some(lock) = guards::set(capture, &mut self.source, plan, &wanted).await? {
-            return capture.report(|report| report.awaited_lock = Some(lock)).await.map(|()| MIGRATION_RETRY);
+            return capture.report(|report| report.awaited_lock = Some(lock)).await.map(|()| LOCK_RETRY / 4);
         }
         let has_triggers = self.source.has_triggers().await?;
         let is_served = has_triggers && self.source.is_served_by_triggers().await?;
@@ -132,10 +132,11 @@ impl Follower<'_> {
             self.source.layout(&wanted.subscriptions).await?;
         let left: Routed =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
+        self.capture.report(|report| report.unpublished_tables = left.len()).await?;
         let mut latest = (reroutes, wanted.routes(tables, &parents));
         for route in &mut latest.1 {
             let is_group = route.shaping.membership.is_some();
-            route.pending = route.tables.iter().any(|table| left.contains(&table.id))
+            route.pending |= route.tables.iter().any(|table| left.contains(&table.id))
                 || is_group && member.is_pending
                 || unmatched.iter().any(|rule| rule.name == route.subscription);
             route.is_unseeded = is_group && member.is_unseeded;

@@ -35,8 +35,9 @@ pub(crate) async fn open(
     if saved.is_none() {
         source.check_for_install(allow_all_tables).await?;
     }
-    source.check().await?;
-    source.publish_generated_columns().await?;
+    // After pg_upgrade the application may need this, whatever else is wrong.
+    let upgraded = source.upgrade_objects().await;
+    source.check().await.and(upgraded)?;
     let mut replication = source.replication().await?;
     let (system, log_end) = replication.identify().await?;
     let (renewals, started_at) = (capture.plan.renewals, source.started_at().await?);

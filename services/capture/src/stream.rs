@@ -1,6 +1,7 @@
 //! Moves the source's log into the log queue.
 //!
 //! Invariant: confirmed to the source <= checkpoint in the store <= durable in the queue.
+//! (On the embedded queue, the first may pass the second while the store is unreachable: see `checkpoints.rs`.)
 //! A crash at any point repeats frames from the checkpoint on, which readers drop. Confirming what
 //! is merely in the queue would be wrong: a superseded writer's frames are durable, but not accepted.
 
@@ -11,7 +12,10 @@ use std::{
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use millrace_model::{Fault, Header, Lsn, Position, Result, Signal, peer::is_bookkeeping};
-use millrace_postgres::replication::{Backlog, LogStream, Logged, Replication};
+use millrace_postgres::{
+    replication::{Backlog, LogStream, Logged, Replication},
+    source::Connector,
+};
 use millrace_queue::Queues;
 use millrace_store::Save;
 use millrace_telemetry::{Counter, Metric};
@@ -22,13 +26,15 @@ use tokio::{
 };
 
 use crate::{
+    checkpoints::{Checkpointer, Sent},
+    confirm::Confirmer,
     slot::Start,
     stamp::stamp,
-    state::{Capture, Checkpoint, Witness},
+    state::Capture,
 };
 
 const TICK: Duration = Duration::from_secs(1);
-const CHECKPOINT_EVERY: Duration = Duration::from_millis(250);
+
 /// Progress without transactions costs a frame and a checkpoint, which may itself write to the
 /// source's server: so it is not recorded at once.
 const IDLE_PROGRESS_EVERY: Duration = Duration::from_secs(2);
@@ -48,28 +54,23 @@ fn silent() -> Fault {
     Fault::passing("the source has fallen silent")
 }
 
-/// How far the log queue durably has the log.
-#[derive(Clone, Copy, Default)]
-struct Sent {
-    position: Position,
-    last: Option<Header>,
-    /// Never within a large transaction: read from there, an unfinished one would look like a gap to step over.
-    offset: Option<u64>,
-}
-
-impl Sent {
-    fn enter(self, checkpoint: &mut Checkpoint) {
-        (checkpoint.durable, checkpoint.offset) = (self.position, self.offset.unwrap_or(checkpoint.offset));
-        checkpoint.last = self.last.map(Witness::of).or(checkpoint.last);
-    }
-}
-
 async fn send(queues: &(dyn Queues + 'static), queue: &str, sealed: Sealed) -> Result<Sent> {
     let offset = queues.append_all(queue, &sealed.messages).await?;
-    Ok(Sent { position: sealed.durable, last: sealed.last, offset: (sealed.upto == sealed.durable).then_some(offset) })
+    Ok(Sent {
+        position: sealed.durable,
+        bytes: sealed.bytes,
+        last: sealed.last,
+        offset: (sealed.upto == sealed.durable).then_some(offset),
+    })
 }
 
-pub(crate) async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: String, start: Start) -> Result<()> {
+pub(crate) async fn run(
+    capture: Arc<Capture>,
+    queues: Arc<dyn Queues>,
+    queue: String,
+    start: Start,
+    source: Connector,
+) -> Result<()> {
     let Start { replication, backlog, mut checkpoint, incarnation, from } = start;
     let mut framer = Framer::new(capture.lease.epoch, checkpoint.durable);
     // It is next saved behind a frame of this epoch.
@@ -98,27 +99,22 @@ pub(crate) async fn run(capture: Arc<Capture>, queues: Arc<dyn Queues>, queue: S
         is_echo: false,
         durable: &durable,
         saved: saved.subscribe(),
+        confirmer: Confirmer::new(source.connect().await?),
+        successor: None,
+        is_closing: false,
         captured: Metric::CapturedTransactions.counter(&capture.plan.source),
+    };
+    let is_only_writer = queues.is_exclusive();
+    let checkpointer = Checkpointer {
+        capture: &capture,
+        checkpoint,
+        durable: durable.subscribe(),
+        confirmable: &saved,
+        is_only_writer,
     };
     tokio::select! {
         fault = pump.run(backlog, replication, &hurry) => fault,
-        fault = keep_checkpoint(&capture, checkpoint, durable.subscribe(), &saved, &hurry) => fault,
-    }
-}
-
-async fn keep_checkpoint(
-    capture: &Capture,
-    mut checkpoint: Checkpoint,
-    mut durable: watch::Receiver<Sent>,
-    saved: &watch::Sender<Lsn>,
-    hurry: &Notify,
-) -> Result<()> {
-    loop {
-        durable.changed().await.map_err(Fault::passing)?;
-        durable.borrow_and_update().enter(&mut checkpoint);
-        capture.lease.save(Save::default().checkpoint(&checkpoint).report(&capture.latest_report())).await?;
-        saved.send_replace(checkpoint.durable.lsn);
-        let _ = tokio::time::timeout(CHECKPOINT_EVERY, hurry.notified()).await;
+        fault = checkpointer.run(&hurry) => fault,
     }
 }
 
@@ -135,11 +131,16 @@ struct Pump<'a> {
     durable: &'a watch::Sender<Sent>,
     saved: watch::Receiver<Lsn>,
     captured: Counter,
+    confirmer: Confirmer,
+    /// The connection for the next stream. With one, the present stream ends after the open transaction.
+    successor: Option<Replication>,
+    /// That transaction has ended, and what the stream has beyond it is left to the next.
+    is_closing: bool,
 }
 
 impl Pump<'_> {
     /// Returns only with a fault. `hurry` has the checkpoint saved at once.
-    async fn run(mut self, mut backlog: Option<Backlog>, replication: Replication, hurry: &Notify) -> Result<()> {
+    async fn run(mut self, mut backlog: Option<Backlog>, mut replication: Replication, hurry: &Notify) -> Result<()> {
         while let Some(backlog) = &mut backlog
             && let Some(mut log) = tokio::time::timeout(LONGEST_STEP, backlog.step(self.framer.position().lsn))
                 .await
@@ -153,11 +154,17 @@ impl Pump<'_> {
             hurry.notify_one();
             self.saved.wait_for(|saved| *saved >= upto).await.map_err(Fault::passing)?;
         }
-        let mut log = replication.stream(&self.capture.objects(), self.framer.position().lsn).await?;
-        self.queue_all(&mut log).await
+        loop {
+            let mut log = replication.stream(&self.capture.objects(), self.framer.position().lsn).await?;
+            self.queue_all(&mut log).await?;
+            log.close().await;
+            (replication, self.is_closing) = (self.successor.take().ok_or_else(silent)?, false);
+            let saved = *self.saved.borrow();
+            self.confirmer.move_slot(saved).await?;
+        }
     }
 
-    /// Returns once the log has ended and all of it is durable.
+    /// Returns once the log has ended or is to be closed, and all of it is durable.
     async fn queue_all(&mut self, log: &mut LogStream) -> Result<()> {
         let Self { capture, queues, queue, .. } = *self;
         let mut sending: Option<BoxFuture<'_, Result<Sent>>> = None;
@@ -177,7 +184,7 @@ impl Pump<'_> {
                     send(queues, queue, sealed).boxed()
                 });
             }
-            if sending.is_none() && log.has_ended() {
+            if sending.is_none() && (log.has_ended() || self.is_closing && linger.is_none()) {
                 return Ok(());
             }
             let has_room = self.framer.sealed_frames() < MOST_UNSENT;
@@ -187,11 +194,11 @@ impl Pump<'_> {
                     let behind = log.behind().as_secs_f64();
                     capture.note(|report| report.behind_seconds = behind);
                     let outcome = outcome?;
-                    self.durable.send_modify(|sent| *sent = Sent { offset: outcome.offset.or(sent.offset), ..outcome });
+                    self.durable.send_modify(|sent| *sent = outcome.after(*sent));
                     capture.queued.send_replace(outcome.position);
                     false
                 }
-                read = log.read(), if has_room && !log.has_ended() => {
+                read = log.read(), if has_room && !log.has_ended() && !self.is_closing => {
                     read?;
                     heard = Instant::now();
                     self.take_in(log)?;
@@ -212,15 +219,18 @@ impl Pump<'_> {
                     if sent.elapsed() >= IDLE_PROGRESS_EVERY {
                         self.record_progress();
                     }
-                    if log.is_caught_up() {
-                        capture.report(|report| report.behind_seconds = 0.0).await?;
+                    // It is saved with the checkpoint, so that reading never waits for the store.
+                    if log.is_caught_up() && capture.note(|report| report.behind_seconds = 0.0) {
+                        self.durable.send_modify(|_| {});
                     }
                     true
                 }
             };
             if confirm {
                 let lsn = *self.saved.borrow_and_update();
-                log.confirm(lsn, heard.elapsed() > PING_AFTER).await?;
+                let successor = self.confirmer.confirm(log, lsn, heard.elapsed() > PING_AFTER).await?;
+                self.successor = self.successor.take().or(successor);
+                self.is_closing |= self.successor.is_some() && !self.framer.is_open();
             }
         }
     }
@@ -234,6 +244,7 @@ impl Pump<'_> {
     fn take_in(&mut self, log: &mut LogStream) -> Result<()> {
         let mut transactions = 0;
         log.drain(|logged| match logged {
+            _ if self.is_closing => {}
             Logged::Begin { position, committed_at, xid } => {
                 self.is_echo = false;
                 self.framer.begin(Header {
@@ -256,6 +267,7 @@ impl Pump<'_> {
             Logged::Commit => {
                 self.framer.commit();
                 transactions += 1;
+                self.is_closing = self.successor.is_some();
             }
             Logged::Passed(lsn) => self.passed = self.passed.max(lsn),
         })?;

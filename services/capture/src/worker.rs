@@ -6,7 +6,9 @@ use millrace_model::{Result, report::SourceReport};
 use millrace_queue::Queues;
 use millrace_store::{Lease, Node, Save};
 
-use crate::{clear, connect, guards, load, peers, routes, slot, state::Capture, stream, topic};
+use crate::{
+    checkpoints::STORE_RETRY, clear, connect, guards, load, peers, routes, slot, state::Capture, stream, topic,
+};
 
 pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
     let Some(capture) = Capture::new(node, lease).map(Arc::new) else { return Ok(()) };
@@ -33,12 +35,21 @@ async fn capture_source(capture: &Arc<Capture>, queues: Arc<dyn Queues>) -> Resu
     let start = slot::open(capture, &mut source, &*queues, &log_queue).await?;
     let incarnation = start.incarnation;
     let loads = load::serve(capture.clone(), queues.clone(), source.connector(), incarnation);
-    let log = stream::run(capture.clone(), queues, log_queue, start);
+    let rides_out_the_store = queues.is_exclusive();
+    let log = stream::run(capture.clone(), queues, log_queue, start, source.connector());
     let settling = peers::settling::run(capture, source.connector());
+    let following = async {
+        let fault = routes::follow(capture, source).await;
+        // No successor could start meanwhile, and the log goes on without this.
+        while rides_out_the_store && lease.is_superseded().await.is_err() {
+            tokio::time::sleep(STORE_RETRY).await;
+        }
+        fault
+    };
     tokio::select! {
         never = settling => match never {},
         fault = log => fault,
-        fault = routes::follow(capture, source) => fault,
+        fault = following => fault,
         never = loads => match never {},
     }
 }

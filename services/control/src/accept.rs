@@ -2,16 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use millrace_model::api::{Accept, State};
-use millrace_model::hold::Held;
-use millrace_model::{ColumnPattern, Id, Pattern};
+use millrace_model::{
+    ColumnPattern, Id, Pattern,
+    api::{Accept, State},
+    hold::Held,
+};
 use millrace_store::Edit;
 use uuid::Uuid;
 
-use crate::commands::{finish, named};
-use crate::goal::Goal;
-use crate::status::View;
-use crate::{Control, Error};
+use crate::{
+    Control, Error,
+    commands::{finish, named},
+    goal::Goal,
+    status::View,
+};
 
 const MOST_SHOWN: usize = 10;
 

@@ -1,7 +1,7 @@
 //! Operators' commands. Each changes standing orders in the store and returns a job to follow.
 
 use millrace_model::{
-    Id,
+    After, Id,
     api::{Conflicts, ConflictsQuery, Numbered, PassThrough, Passthroughs, Pause, Remove, Resume, State, Streams},
     definitions::Kind,
     report::{LoadAction, Orders, Phase},
@@ -143,13 +143,18 @@ impl Control {
                 .order_tables(&request.stream, &request.tables, LoadAction::Copy, |phase| phase == Phase::Aside)
                 .await;
         }
+        let incarnation = match request.after {
+            Some(after) => Some(self.incarnation_that_has(after, &request.stream).await?),
+            None => None,
+        };
         let mut forced = false;
         let go_on = |edit: &mut Edit, view: &View<'_>| {
             if request.after.is_some() {
                 refuse_for_group(view, "members must have the same changes")?;
             }
             let blocking = view.apply_fault().and_then(|fault| fault.sequence).filter(|_| request.force);
-            if let Some((meant, other)) = request.sequence.zip(blocking).filter(|(meant, other)| meant != other) {
+            let stopping = view.apply_fault().and_then(|fault| fault.sequence);
+            if let Some((meant, other)) = request.sequence.zip(stopping).filter(|(meant, other)| meant != other) {
                 return Err(Error::NotNow(format!(
                     "transaction {other} blocks it now, not {meant}; look at that first"
                 )));
@@ -161,6 +166,7 @@ impl Control {
                 (orders.paused, orders.force, orders.resumed) =
                     (false, blocking.or(orders.force), held.or(orders.resumed));
                 orders.after = request.after.map(|after| (number, after)).or(orders.after);
+                orders.after_incarnation = incarnation.or(orders.after_incarnation);
             });
             Ok(())
         };
@@ -172,6 +178,30 @@ impl Control {
             )));
         }
         finish(edit, Goal::Obeyed(ids.clone()), &ids).await
+    }
+
+    /// Refuses a position that the stream's source has yet to reach, since all up to there would be dropped.
+    async fn incarnation_that_has(&self, after: After, name: &str) -> Result<u32, Error> {
+        let plan = self.store.plan().await?;
+        let capture = plan.stream(&named(&plan, name)?[0]).and_then(|stream| plan.capture(&stream.capture));
+        let capture = capture.expect("the store keeps a stream's capture");
+        let (read, asked) =
+            (self.store.captured_position(&capture.id).await?, after.commit.max(after.change.unwrap_or_default()));
+        if asked <= read.lsn {
+            return Ok(read.incarnation);
+        }
+        let definitions = self.store.definitions().await?;
+        let answer = self.inquire(&definitions, [&capture.source].into_iter()).await?.pop();
+        match answer.and_then(|(_, inspection)| inspection?.wal_end) {
+            Some(end) if asked <= end => Ok(read.incarnation),
+            Some(end) => Err(Error::Malformed(format!(
+                "{asked} lies beyond the source's WAL, which ends at {end}, so changes that are yet to come would be dropped; check the position"
+            ))),
+            None => Err(Error::NotNow(format!(
+                "{asked} lies beyond what capture has read of the source, which is {}; check the position, or try again once capture has come that far",
+                read.lsn
+            ))),
+        }
     }
 
     pub async fn skip(&self, request: Numbered) -> Result<Uuid, Error> {
@@ -235,7 +265,9 @@ impl Control {
         }
         let (name, overview) = (&request.subscription, self.store.overview().await?);
         let mut edit = self.edit().await?;
-        if edit.plan.switchovers.iter().any(|own| own.subscription == *name && own.is_under_way()) && !request.force {
+        if edit.plan.switchovers.iter().any(|own| own.subscription == *name && own.is_under_way() && !own.has_retired())
+            && !request.force
+        {
             return Err(Error::NotNow(format!("{name} is being switched over; remove it once that has ended")));
         }
         let was_defined =

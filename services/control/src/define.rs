@@ -7,8 +7,7 @@ use millrace_model::{
     Id,
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
-    report::{Inquiry, Inspection, Wish},
-    report::{LoadAction, LoadOrder},
+    report::{Inquiry, Inspection, LoadAction, LoadOrder, Wish},
     switchover::Switchover,
 };
 use millrace_rules::without_key;
@@ -38,15 +37,48 @@ impl Control {
     }
 
     async fn examine_and_store(&self, new: Definitions, options: DefineOptions) -> Result<Defined, Error> {
+        if new == Definitions::default() {
+            let why =
+                "there are no definitions in it, so nothing has been changed; `millrace remove` ends a subscription";
+            return Err(Error::Malformed(why.into()));
+        }
         let stored = self.store.definitions().await?;
+        self.conditions.check(&stored, &new)?;
         let merged = stored.merged(new.clone(), options.prune)?;
         millrace_rules::validate(&merged)?;
-        let mut defined = Defined { changes: stored.differences(&merged), ..Defined::default() };
+        let mut defined = self.foresee(&stored, &merged).await?;
         self.inspect_sources(&stored, &merged, &mut defined).await?;
         if !options.dry_run {
             (defined.changes, defined.job) = self.store_definitions(new, options.prune).await?;
         }
         Ok(defined)
+    }
+
+    /// What would change, with the slots and queues that would go.
+    async fn foresee(&self, stored: &Definitions, new: &Definitions) -> Result<Defined, Error> {
+        let (before, installation) = (self.store.plan().await?, &self.store.installation);
+        let mut after = Plan { revision: before.revision + 1, ..before.clone() };
+        let mut ended = derive_plan(new, &mut after);
+        ended
+            .extend(leaving(&after).filter(|(_, since)| *since == after.revision).map(|(stream, _)| stream.id.clone()));
+        let streams: Vec<_> = ended.iter().filter_map(|id| before.stream(id)).collect();
+        let mut removals = Vec::new();
+        for stream in &streams {
+            let (queue, for_loads) = (stream.stream_queue(installation), stream.load_queue(installation));
+            removals.push(format!(
+                "stream {}: the queues {queue} and {for_loads}, with all that it has not delivered",
+                stream.name()
+            ));
+        }
+        let goes_on =
+            |capture: &Id| after.streams_of(capture).any(|stream| !stream.ending && !ended.contains(&stream.id));
+        for capture in before.captures.iter().filter(|capture| !capture.ending && !goes_on(&capture.id)) {
+            let slot =
+                format!("the replication slot and publication {}, and ", installation.source_objects(&capture.id));
+            let slot = if capture.settings.url.is_postgres() { slot.as_str() } else { "" };
+            removals.push(format!("source {}: {slot}the queue {}", capture.source, capture.log_queue(installation)));
+        }
+        Ok(Defined { changes: stored.differences(new), removals, ..Defined::default() })
     }
 
     /// Returns what changed, and the job that removes the streams that this ends.
@@ -57,14 +89,16 @@ impl Control {
     ) -> Result<(Vec<Difference>, Option<Uuid>), Error> {
         let overview = self.store.overview().await?;
         let edit = self.edit().await?;
+        self.conditions.check(&edit.definitions, &new)?;
         let merged = edit.definitions.merged(new, prune)?;
         millrace_rules::validate(&merged)?;
         replace(edit, merged, &overview).await
     }
 
-    pub(crate) async fn delete(&self, kind: Kind, name: &str) -> Result<Defined, Error> {
+    pub(crate) async fn delete(&self, kind: Kind, name: &str, dry_run: bool) -> Result<Defined, Error> {
         let overview = self.store.overview().await?;
         let edit = self.edit().await?;
+        self.conditions.check(&edit.definitions, &Definitions::default())?;
         let mut remaining = edit.definitions.clone();
         if !remaining.remove(kind, name) {
             return Err(Error::NotFound(format!("there is no {} {name:?}", kind.word())));
@@ -76,8 +110,11 @@ impl Control {
                 user.name
             )));
         }
-        let (changes, job) = replace(edit, remaining, &overview).await?;
-        Ok(Defined { changes, job, ..Defined::default() })
+        let mut defined = self.foresee(&edit.definitions, &remaining).await?;
+        if !dry_run {
+            (defined.changes, defined.job) = replace(edit, remaining, &overview).await?;
+        }
+        Ok(defined)
     }
 
     /// The questions for those sources that have rules which hide data and have not matched a table yet.

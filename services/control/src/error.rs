@@ -11,6 +11,8 @@ pub enum Error {
     NotFound(String),
     /// The request does not fit the present state.
     NotNow(String),
+    /// A definition is not as the request's `If-Match` or `If-None-Match` takes it to be.
+    PreconditionFailed(String),
     Store(Fault),
 }
 
@@ -45,6 +47,7 @@ impl From<Error> for Problem {
             Error::TooLarge(detail) => problem(413, &detail),
             Error::NotFound(detail) => problem(404, &detail),
             Error::NotNow(detail) => problem(409, &detail),
+            Error::PreconditionFailed(detail) => problem(412, &detail),
             Error::Store(fault) => problem(503, &fault.to_string()),
         }
     }

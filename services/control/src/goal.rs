@@ -1,7 +1,6 @@
 //! What a command sets out to reach, and how a stream stands towards that.
 
-use millrace_model::hold::Held;
-use millrace_model::{Id, api::State};
+use millrace_model::{Id, api::State, hold::Held};
 use serde::{Deserialize, Serialize};
 
 use crate::status::View;

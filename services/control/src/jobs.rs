@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use millrace_model::hold::Held;
 use millrace_model::{
     Fault, Id, Pause,
     api::{Job, JobResult, JobState, State},
     compare::Compared,
+    hold::Held,
 };
 use millrace_store::Overview;
 use uuid::Uuid;
@@ -272,6 +272,9 @@ impl Control {
                 continue;
             }
             details.extend(stored.notes);
+            if matches!(stored.goal, Goal::Removed(_)) && state == JobState::Done && overview.plan.streams.is_empty() {
+                details.push(format!("The store stays. If it is to stay empty, {}", self.store.how_to_drop()));
+            }
             let mut job = Job {
                 id,
                 state,

@@ -6,6 +6,7 @@ mod api;
 mod check;
 mod commands;
 mod comparisons;
+mod conditions;
 mod define;
 mod due;
 mod error;
@@ -42,12 +43,14 @@ pub async fn serve(control: Control, monitoring: Monitoring) -> Infallible {
 pub struct Control {
     store: Store,
     act: Act,
+    /// Those of the request that it serves.
+    conditions: conditions::Conditions,
 }
 
 impl Control {
     /// The audit log puts what it does down to `actor`.
     pub fn new(store: Store, actor: &str) -> Self {
-        Self { store, act: Act::by(actor) }
+        Self { store, act: Act::by(actor), conditions: Default::default() }
     }
 
     async fn edit(&self) -> Result<Edit, Fault> {

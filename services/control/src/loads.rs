@@ -23,6 +23,7 @@ use crate::{
 pub(crate) fn order_load(edit: &mut Edit, view: &View<'_>, tables: Option<Vec<u32>>, action: LoadAction) -> u64 {
     let number = edit.plan.revision;
     order(edit, view, |orders| {
+        orders.after.take_if(|_| tables.is_none() && action != LoadAction::SetAside);
         orders.loads.push(LoadOrder { number, tables, action });
         orders.by_hand = (action == LoadAction::AwaitHand).then_some(ByHand { number, done: None }).or(orders.by_hand);
     });

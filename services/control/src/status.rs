@@ -1,11 +1,10 @@
 //! Sums up what capture, router and apply say about a stream.
 
-use millrace_model::api::HeldStatus;
-use millrace_model::hold::Held;
 use millrace_model::{
     Backlog, Fault, Severity,
-    api::{SourceStatus, State, Status, StreamStatus, TableStatus},
+    api::{HeldStatus, SourceStatus, State, Status, StreamStatus, TableStatus},
     definitions::Size,
+    hold::Held,
     printable,
     report::{Phase, Routed, RouterReport, SourceReport, StreamReport, TableReport},
     site::MailboxStatus,
@@ -140,6 +139,8 @@ impl<'a> View<'a> {
             _ if self.stream.orders.paused => State::Paused,
             Some(severity) => severity.into(),
             None if self.absent_service().is_some() || !self.is_reported() => State::Starting,
+            // At a peer group's member, waiting for a turn is routine.
+            None if self.apply.report.awaits.is_some() && self.stream.members().is_none() => State::Retrying,
             None if self.is_mending => State::Loading,
             None => self.apply.report.phase.into(),
         }
@@ -240,6 +241,7 @@ impl<'a> View<'a> {
                 .chain(filling)
                 .chain(mailbox.as_ref().and_then(|own| own.trouble.clone()))
                 .collect(),
+            after: report.after.map(String::from),
             held: self
                 .held()
                 .iter()

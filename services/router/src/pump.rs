@@ -3,8 +3,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures_util::future::try_join_all;
-use millrace_model::hold::HeldObjects;
-use millrace_model::{Backlog, Fault, Id, Passage, Result, Signal, time};
+use millrace_model::{Backlog, Fault, Id, Passage, Result, Signal, hold::HeldObjects, time};
 use millrace_queue::{Follower, Queues};
 use millrace_rules::held_objects;
 use millrace_store::{CapturePlan, Plan, Save, Store};

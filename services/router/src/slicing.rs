@@ -5,8 +5,10 @@ use millrace_model::{
     schema::{SchemaChange, number_for},
     slice::Keeping,
 };
-use millrace_rules::Masker;
-use millrace_rules::slice::{Plans, Slicer, review};
+use millrace_rules::{
+    Masker,
+    slice::{Plans, Slicer, review},
+};
 
 use crate::output::Output;
 

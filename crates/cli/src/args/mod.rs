@@ -1,5 +1,6 @@
 //! The command line.
 
+mod hiding;
 mod looking;
 mod remote;
 mod values;
@@ -11,6 +12,7 @@ use millrace_model::{After, Budget, ColumnPattern, Pattern, definitions::Ddl};
 
 use values::{ddl, duration, key, memory_limit, topic_prefix};
 
+pub(crate) use hiding::typed_arguments;
 pub(crate) use looking::{AuditArgs, HistoryArgs, LogArgs, LogFormatName, MonitorArgs};
 pub(crate) use remote::{RejectedArgs, Remote, SiteArgs, SyncArgs};
 
@@ -68,6 +70,8 @@ pub(crate) enum Command {
     Remove(RemoveArgs),
     /// For an emergency: take all of Millrace off a source, with no store, queue or service
     Detach(DetachArgs),
+    /// Remove the tables of a store that has no streams left, with its definitions and history
+    DropStore(DropStoreArgs),
     /// Print the SQL by which an administrator lets schema changes follow from a source
     Triggers,
     /// Print the JSON Schema of the definitions file, for editors
@@ -246,9 +250,12 @@ pub(crate) struct MirrorArgs {
     pub source_url: String,
     /// postgres://, or with --store also mysql:// or sqlite:NAME.db
     pub target_url: String,
-    /// Which tables, such as 'public.*'; every user table by default
+    /// Which tables, such as 'public.*' [default: those of the last run, and at first every user table]
     #[arg(long, value_name = "PATTERN")]
     pub tables: Vec<Pattern>,
+    /// Tables to leave out [default: those of the last run]
+    #[arg(long, value_name = "PATTERN")]
+    pub exclude: Vec<Pattern>,
     /// What to do with schema changes: apply, keep (drop and empty nothing), ignore or stop [default: apply]
     #[arg(long, value_name = "RULE", value_parser = ddl)]
     pub ddl: Option<Ddl>,
@@ -356,6 +363,9 @@ pub(crate) struct RemoveArgs {
     /// Leave the source as it is, because it is gone for good
     #[arg(long)]
     pub force: bool,
+    /// With --store: a mirror's source or target with its password, which the store lacks
+    #[arg(long = "url", value_name = "URL")]
+    pub urls: Vec<String>,
     /// Work on the store directly, whether services run or not
     #[arg(long, value_name = "URL", env = "MILLRACE_STORE", hide_env_values = true)]
     pub store: Option<String>,
@@ -370,6 +380,15 @@ pub(crate) struct RemoveArgs {
 #[derive(Args)]
 pub(crate) struct DetachArgs {
     pub source_url: String,
+    #[command(flatten)]
+    pub secrets: SecretsArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct DropStoreArgs {
+    /// The database that has it; for a mirror, the target by default
+    #[arg(long, value_name = "URL", env = "MILLRACE_STORE", hide_env_values = true)]
+    pub store: String,
     #[command(flatten)]
     pub secrets: SecretsArgs,
 }

@@ -26,6 +26,7 @@ pub(crate) fn status(status: &Status) -> String {
             .clone()
             .or(waiting)
             .or(progress)
+            .or(stream.after.as_ref().map(|after| format!("drops all changes up to {after} (resume --after)")))
             .or(stream.mailbox.as_ref().map(ToString::to_string))
             .unwrap_or_default();
         lines
@@ -49,6 +50,12 @@ pub(crate) fn defined(defined: &Defined, dry_run: bool) {
     if !defined.source_changes.is_empty() {
         say(if dry_run { "Millrace would:" } else { "Millrace will:" });
         defined.source_changes.iter().for_each(|change| say(format!("  {change}")));
+    }
+    if !defined.removals.is_empty() {
+        say(if dry_run { "These would go:" } else { "These go:" });
+        for removal in &defined.removals {
+            say(format!("  {removal}"));
+        }
     }
     defined.findings.iter().for_each(|finding| say(format!("finding: {finding}")));
     defined.notes.iter().for_each(|note| say(format!("note: {note}")));

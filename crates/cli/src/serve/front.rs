@@ -49,7 +49,7 @@ impl Front {
         }
         let access = match admin {
             Some(admin) => Access::Tokens { admin, reader },
-            None if resolved.ip().is_loopback() => Access::Loopback,
+            None if resolved.ip().is_loopback() => Access::OwnUser(resolved),
             None => {
                 return Err(Failure::usage(format!(
                     "to listen on {address}, beyond loopback, give --token or set MILLRACE_TOKEN"
@@ -78,6 +78,8 @@ impl Front {
                 if tls.is_some() { "https" } else { "http" },
                 listener.local_addr()?
             );
+            // The system may have chosen the port.
+            let access = if let Access::OwnUser(_) = access { Access::OwnUser(listener.local_addr()?) } else { access };
             let routes = guarded(millrace_telemetry::probes().merge(api.unwrap_or_default()), access);
             let routes = routes.into_make_service_with_connect_info::<SocketAddr>();
             match tls {

@@ -238,6 +238,18 @@ impl Debezium {
         size
     }
 
+    /// That its record can take. It is known before the message is counted among its transaction's events.
+    fn most_bytes(&self, table: &Table, (prefix, content): (&[u8], &[u8])) -> usize {
+        const BLOCKS: usize = 800;
+        let Channel(_, schemas) = &self.messages;
+        let mut wrapping = Vec::new();
+        let ends: usize = schemas.iter().map(|schema| self.wrap(schema, &mut wrapping).len()).sum();
+        let names = 2 * json::quoted(&String::from_utf8_lossy(prefix)).len()
+            + self.prefix.len()
+            + 6 * table.form.database.len();
+        BLOCKS + wrapping.len() + ends + names + content.len().div_ceil(3) * 4
+    }
+
     fn send_message(&mut self, table: &Table, (prefix, content): (&[u8], &[u8]), lsn: Lsn, out: &mut Records) -> usize {
         let prefix = format!("{{\"prefix\":{}", json::quoted(&String::from_utf8_lossy(prefix)));
         self.value = format!(r#"{{"op":"m","ts_ms":{},"#, self.now / 1_000_000).into_bytes();
@@ -303,6 +315,9 @@ impl Encoder for Debezium {
             self.send_boundary("BEGIN", lsn, r#""event_count":null,"data_collections":null"#, out);
         }
         let size = match change.message() {
+            Some(message) if self.most_bytes(table, message) > self.author.message_bytes() => {
+                self.most_bytes(table, message)
+            }
             Some(message) => self.send_message(table, message, lsn, out),
             None if change.op == Op::Truncate && (self.load.is_some() || self.author.settings.flatten) => 0,
             None => self.send_change(table, change, lsn, out),

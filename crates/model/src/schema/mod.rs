@@ -5,8 +5,8 @@ mod object;
 use serde::{Deserialize, Serialize};
 
 pub use object::{
-    BaseType, Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Meaning, Object, Order, Place, Reference,
-    SchemaRef, Table, number_for,
+    BaseType, Column, Detail, Generated, Grant, Grantee, Identity, Key, Kind, Meaning, Object, Order, Original, Place,
+    Reference, SchemaRef, Table, number_for,
 };
 
 use crate::{Selection, TableName, TableRef, peer::Echo};
@@ -99,6 +99,9 @@ pub struct Description {
     pub others: Vec<Key>,
     pub has_large_objects: bool,
     pub database: String,
+    /// The names of all the source's roles.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub roles: Vec<String>,
     /// No schema change came between that position and the describing.
     pub exact: bool,
 }

@@ -4,8 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use crate::hold::ColumnId;
-use crate::{TableName, TableRef, quote_identifier};
+use crate::{TableName, TableRef, hold::ColumnId, quote_identifier};
 
 /// Stands in for an id, and is the same in every release.
 pub fn number_for(text: &str) -> u32 {
@@ -107,9 +106,25 @@ pub struct Object {
     /// The columns that it cannot be without.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub columns_used: Vec<ColumnId>,
+    /// How it was before Millrace changed it at the source, which a destination goes back to when its stream ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub original: Option<Original>,
     /// The transaction has written it. Otherwise it is here only for destinations that lack it, and may be stale.
     #[serde(default)]
     pub changed: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Original {
+    /// A table's replica identity, as in `pg_class.relreplident`.
+    Identity {
+        identity: char,
+        index_name: Option<String>,
+    },
+    Increment {
+        increment: i64,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -342,6 +357,7 @@ impl Object {
             comment,
             needs,
             columns_used: Vec::new(),
+            original: None,
             changed: true,
         }
     }

@@ -3,9 +3,10 @@
 use std::{collections::HashMap, fmt, path::PathBuf, sync::Arc, time::Duration};
 
 use millrace_model::{Fault, Result, Secrets, Url};
+use openssl::ssl::SslVersion;
 use percent_encoding::percent_decode_str;
 
-use super::passfile;
+use super::{passfile, require_auth::RequireAuth};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum SslMode {
@@ -18,7 +19,7 @@ pub(crate) enum SslMode {
 }
 
 /// Each parameter, with the variable that gives its default.
-const PARAMETERS: [(&str, &str); 19] = [
+const PARAMETERS: [(&str, &str); 25] = [
     ("host", "PGHOST"),
     ("port", "PGPORT"),
     ("user", "PGUSER"),
@@ -32,6 +33,12 @@ const PARAMETERS: [(&str, &str); 19] = [
     ("sslrootcert", "PGSSLROOTCERT"),
     ("sslcert", "PGSSLCERT"),
     ("sslkey", "PGSSLKEY"),
+    ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
+    ("sslcertmode", "PGSSLCERTMODE"),
+    ("ssl_min_protocol_version", "PGSSLMINPROTOCOLVERSION"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
     ("connect_timeout", "PGCONNECT_TIMEOUT"),
     ("tcp_user_timeout", "MILLRACE_TCP_USER_TIMEOUT"),
     ("target_session_attrs", "MILLRACE_TARGET_SESSION_ATTRS"),
@@ -71,6 +78,10 @@ pub struct Endpoint {
     pub(crate) ssl_mode: SslMode,
     pub(crate) root_certificates: Option<PathBuf>,
     pub(crate) client_certificate: Option<(PathBuf, PathBuf)>,
+    pub(crate) revocation_file: Option<PathBuf>,
+    pub(crate) revocation_folder: Option<String>,
+    pub(crate) oldest_tls: SslVersion,
+    pub(crate) require_auth: Option<RequireAuth>,
     pub(crate) connect_timeout: Duration,
     /// How long a connection may be silent while its server is not working for it.
     pub(crate) patience: Duration,
@@ -107,14 +118,25 @@ impl Endpoint {
         if take("service").is_some() && host.is_none() {
             return Err("service files are not read, so name the host and the database in place of a service".into());
         }
-        if let Some(key) =
-            ["channel_binding", "gssencmode"].into_iter().find(|key| take(key).as_deref() == Some("require"))
+        if let Some(key) = ["channel_binding", "gssencmode", "sslcertmode"]
+            .into_iter()
+            .find(|key| take(key).as_deref() == Some("require"))
         {
             return Err(format!(
                 "{key}=require is not supported; leave it out, and guard the connection with sslmode=verify-full"
             ));
         }
         let hosts = hosts(&host.unwrap_or_default(), &take("port").unwrap_or_default())?;
+        if take("requirepeer").is_some() && hosts.iter().any(|(host, _)| host.starts_with('/')) {
+            return Err("requirepeer is not supported; leave it out, and put the socket in a folder that only the server can write to".into());
+        }
+        let oldest_tls = match take("ssl_min_protocol_version").map(|text| text.to_ascii_lowercase()).as_deref() {
+            Some("tlsv1") => SslVersion::TLS1,
+            Some("tlsv1.1") => SslVersion::TLS1_1,
+            Some("tlsv1.2") | None => SslVersion::TLS1_2,
+            Some("tlsv1.3") => SslVersion::TLS1_3,
+            Some(_) => return Err("ssl_min_protocol_version is one of TLSv1, TLSv1.1, TLSv1.2 and TLSv1.3".into()),
+        };
         if take("target_session_attrs").is_some_and(|kind| !["any", "read-write", "primary"].contains(&&*kind)) {
             return Err("Millrace needs the primary, so target_session_attrs is primary, read-write or any".into());
         }
@@ -127,6 +149,7 @@ impl Endpoint {
         let system_roots = root.as_deref() == Some("system");
         let ssl_mode = match take("sslmode").as_deref() {
             None if system_roots => SslMode::VerifyFull,
+            None if std::env::var("PGREQUIRESSL").is_ok_and(|value| value.starts_with('1')) => SslMode::Require,
             Some("disable") => SslMode::Disable,
             Some("allow") => SslMode::Allow,
             Some("prefer") | None => SslMode::Prefer,
@@ -152,6 +175,9 @@ impl Endpoint {
             (Some(_), None) => return Err("sslcert needs sslkey".into()),
             (certificate, key) => certificate.zip(key),
         };
+        let revocation_folder = take("sslcrldir");
+        let revocation_file =
+            take("sslcrl").map(PathBuf::from).or_else(|| in_home("root.crl").filter(|_| revocation_folder.is_none()));
         let seconds = take("connect_timeout").map_or(Ok(5), |text| text.parse::<u16>());
         let seconds = seconds.map_err(|_| "connect_timeout is a number of seconds")?;
         Ok(Self {
@@ -168,9 +194,27 @@ impl Endpoint {
             ssl_mode,
             root_certificates,
             client_certificate,
+            revocation_file,
+            revocation_folder,
+            oldest_tls,
+            require_auth: take("require_auth").map(RequireAuth::parse).transpose()?,
             connect_timeout: Duration::from_secs(if seconds == 0 { u16::MAX } else { seconds }.into()),
             session_proxy: take("proxy").as_deref() == Some("session"),
         })
+    }
+
+    /// The same for two endpoints exactly if they connect alike. It may hold a password.
+    pub(super) fn identity(&self) -> String {
+        format!("{self} {}", self.origin.as_ref().map(|(url, _)| String::from(url.clone())).unwrap_or_default())
+    }
+
+    /// Completes "... it is empty, " with a command that can be pasted.
+    pub fn how_to_drop_store(&self) -> String {
+        let url = self.origin.as_ref().map_or("URL".into(), |(url, _)| url.without_password().to_string());
+        format!(
+            "stop Millrace, and `millrace drop-store --store {}` removes its tables.",
+            millrace_model::shell_word(&url)
+        )
     }
 
     pub(crate) fn is_socket(&self) -> bool {

@@ -5,6 +5,8 @@ mod endpoint;
 mod explain;
 mod passfile;
 mod pipelined;
+mod relay;
+mod require_auth;
 mod session;
 mod socket;
 mod watch;
@@ -49,7 +51,6 @@ enum Failure {
 pub struct Server {
     endpoint: Endpoint,
     tls: bool,
-    root: Option<Vec<u8>>,
     /// As in `server_version_num`.
     pub(crate) version: u32,
     /// Only of a primary among several hosts.
@@ -119,12 +120,9 @@ impl Server {
         };
         let mut failures = Vec::new();
         for &tls in attempts {
-            let mut server = Server { endpoint: endpoint.clone(), tls, root: None, version: 0, timeline: None };
+            let server = Server { endpoint: endpoint.clone(), tls, version: 0, timeline: None };
             match server.log_in("millrace", Purpose::Statements).await {
-                Ok((session, root)) => {
-                    server.root = root;
-                    return Ok((session, server));
-                }
+                Ok(session) => return Ok((session, server)),
                 Err(failure @ Failure::Socket(SocketError::Network(_))) if failures.is_empty() => return Err(failure),
                 Err(failure) => failures.push(failure),
             }
@@ -132,15 +130,16 @@ impl Server {
         Err(failures.into_iter().max_by_key(weight).expect("there is an attempt"))
     }
 
-    async fn log_in(&self, application: &str, purpose: Purpose) -> Result<(Session, Option<Vec<u8>>), Failure> {
+    async fn log_in(&self, application: &str, purpose: Purpose) -> Result<Session, Failure> {
         let mut parameters = vec![("application_name", application)];
         parameters.extend((purpose == Purpose::Replication).then_some(("replication", "database")));
+        self.log_in_with(&parameters, purpose).await
+    }
+
+    async fn log_in_with(&self, parameters: &[(&str, &str)], purpose: Purpose) -> Result<Session, Failure> {
         self.in_time(async {
-            let socket = socket::open(&self.endpoint, self.tls, purpose).await.map_err(Failure::Socket)?;
-            Ok((
-                Session::log_in(socket.stream, &self.endpoint, &parameters).await.map_err(Failure::Login)?,
-                socket.root,
-            ))
+            let stream = socket::open(&self.endpoint, self.tls, purpose).await.map_err(Failure::Socket)?;
+            Session::log_in(stream, &self.endpoint, parameters).await.map_err(Failure::Login)
         })
         .await
     }
@@ -182,9 +181,13 @@ impl Server {
 
     /// A bare session for statements.
     pub(crate) async fn session(&self, application: &str) -> Result<Session> {
-        let (session, _) =
+        let session =
             self.log_in(application, Purpose::Statements).await.map_err(|failure| explain(&self.endpoint, failure))?;
         self.set_up_bare(application, session).await
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
     }
 
     pub(crate) fn user(&self) -> &str {
@@ -192,22 +195,17 @@ impl Server {
     }
 
     pub(crate) async fn replication_session(&self, application: &str) -> Result<Session> {
-        let (session, _) = self
+        let session = self
             .log_in(application, Purpose::Replication)
             .await
             .map_err(|failure| explain_replication(&self.endpoint, failure))?;
         self.set_up_bare(application, session).await
     }
 
-    /// For sqlx, which is told the outcome of the negotiation rather than make its own.
+    /// For sqlx, which judges certificates less strictly than libpq, and sends a password in whatever way it is asked to.
     pub fn options(&self, application: &str) -> Result<PgConnectOptions> {
         let endpoint = &self.endpoint;
-        let mode = match (&self.root, self.tls) {
-            (_, false) => PgSslMode::Disable,
-            (None, true) => PgSslMode::Require,
-            (Some(_), true) if endpoint.ssl_mode == SslMode::VerifyFull => PgSslMode::VerifyFull,
-            (Some(_), true) => PgSslMode::VerifyCa,
-        };
+
         let mut options = PgConnectOptions::new_without_pgpass()
             .host(&endpoint.host)
             .port(endpoint.port)
@@ -216,18 +214,14 @@ impl Server {
             .database(&endpoint.database)
             .application_name(application)
             .extra_float_digits(None)
-            .ssl_mode(mode)
+            .ssl_mode(PgSslMode::Disable)
             .disable_statement_logging();
         let settings = endpoint.options.iter().flat_map(|options| options.split_whitespace());
         options = options.options(
             settings.filter_map(|word| word.trim_start_matches("-c").trim_start_matches("--").split_once('=')),
         );
-        if let Some(root) = &self.root {
-            options = options.ssl_root_cert_from_pem(root.clone());
-        }
-        if let (Some((certificate, key)), true) = (&endpoint.client_certificate, self.tls) {
-            let key = socket::key_as_pkcs8(key).map_err(|error| explain(endpoint, Failure::Socket(error)))?;
-            options = options.ssl_client_cert(certificate).ssl_client_key_from_pem(key);
+        if self.tls || endpoint.require_auth.is_some() {
+            options = options.socket(relay::folder(self).doing("open a socket within the process")?);
         }
         Ok(options)
     }
@@ -244,6 +238,15 @@ impl Server {
         Ok(Connection { watch: self.set_up(application, run).await?, inner: connection })
     }
 
+    /// For a driver that logs in by itself, in whatever way it is asked to.
+    async fn socket_for_driver(&self) -> Result<Box<dyn socket::Stream>, SocketError> {
+        if self.endpoint.require_auth.is_none() {
+            return socket::open(&self.endpoint, self.tls, Purpose::Statements).await;
+        }
+        let path = relay::socket_path(&relay::folder(self)?, self.endpoint.port);
+        Ok(Box::new(tokio::net::UnixStream::connect(path).await?))
+    }
+
     /// A connection that can have many statements in flight.
     pub(crate) async fn pipeline(&self, application: &str) -> Result<tokio_postgres::Client> {
         let endpoint = &self.endpoint;
@@ -255,8 +258,7 @@ impl Server {
         config.ssl_mode(tokio_postgres::config::SslMode::Disable);
         let watch = Arc::new(OnceLock::new());
         let connecting = async {
-            let socket = socket::open(endpoint, self.tls, Purpose::Statements).await.map_err(Failure::Socket)?;
-            let stream = Pipelined::new(socket.stream, watch.clone());
+            let stream = Pipelined::new(self.socket_for_driver().await.map_err(Failure::Socket)?, watch.clone());
             config.connect_raw(stream, tokio_postgres::NoTls).await.map_err(|error| Failure::Login(error.into()))
         };
         let (client, connection) = self.in_time(connecting).await.map_err(|failure| explain(endpoint, failure))?;

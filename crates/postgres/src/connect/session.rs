@@ -48,6 +48,8 @@ pub(crate) struct Session {
     pub hides_details: bool,
     pub(super) watch: Option<Watch>,
     vigil: Vigil,
+    /// What the server has said from accepting the login until it was ready.
+    greeting: Vec<u8>,
 }
 
 fn server_error(body: &ErrorResponseBody, hides_details: bool) -> DbError {
@@ -61,7 +63,8 @@ fn server_error(body: &ErrorResponseBody, hides_details: bool) -> DbError {
             _ => {}
         }
     }
-    DbError { code, message: crate::error::with_detail(&message, detail.as_deref()) }
+    let message = crate::error::with_detail(code.as_deref().unwrap_or_default(), &message, detail.as_deref());
+    DbError { code, message }
 }
 
 impl Session {
@@ -70,9 +73,9 @@ impl Session {
         endpoint: &Endpoint,
         extra: &[(&str, &str)],
     ) -> Result<Self, DbError> {
-        let (input, output, announced_pid, hides_details, watch, vigil) = Default::default();
+        let (input, output, announced_pid, hides_details, watch, vigil, greeting) = Default::default();
         let (mut session, password) =
-            (Self { stream, input, output, announced_pid, hides_details, watch, vigil }, endpoint.password());
+            (Self { stream, input, output, announced_pid, hides_details, watch, vigil, greeting }, endpoint.password());
         let mut parameters =
             vec![("user", endpoint.user.as_str()), ("database", &endpoint.database), ("client_encoding", "UTF8")];
         parameters.extend(endpoint.options.as_deref().map(|options| ("options", options)));
@@ -86,10 +89,26 @@ impl Session {
             };
             password.as_deref().map(str::as_bytes).ok_or_else(missing)
         };
-        let mut scram = None;
+        let (mut scram, mut has_method) = (None, false);
         loop {
             session.flush().await?;
+            let (_, length) = session.whole_message().await?;
+            let raw = session.input[..length].to_vec();
             let message = session.message().await?;
+            if matches!(message, Message::AuthenticationOk) || !session.greeting.is_empty() {
+                session.greeting.extend(raw);
+            }
+            let method = match message {
+                Message::AuthenticationCleartextPassword => Some("password"),
+                Message::AuthenticationMd5Password(_) => Some("md5"),
+                Message::AuthenticationSasl(_) => Some("scram-sha-256"),
+                Message::AuthenticationOk | Message::ReadyForQuery(_) if !has_method => Some("none"),
+                _ => None,
+            };
+            has_method |= method.is_some();
+            if let Some((required, method)) = endpoint.require_auth.as_ref().zip(method) {
+                required.check(method)?;
+            }
             let output = &mut session.output;
             match (message, &mut scram) {
                 (Message::AuthenticationCleartextPassword, None) => frontend::password_message(password()?, output)?,
@@ -121,6 +140,11 @@ impl Session {
                 }
             }
         }
+    }
+
+    /// For a driver to go on with: what it must be told as if it had logged in, and the connection.
+    pub(super) fn hand_over(self) -> (Vec<u8>, Box<dyn Stream>) {
+        ([&self.greeting[..], &self.input].concat(), self.stream)
     }
 
     /// Runs a command and returns its rows. One that starts a stream or a COPY returns when that begins.

@@ -3,9 +3,12 @@
 use std::{io, pin::Pin, time::Duration};
 
 use openssl::{
-    pkey::PKey,
     ssl::{SslConnector, SslFiletype, SslMethod, SslVerifyMode},
-    x509::{X509VerifyResult, store::X509StoreBuilder},
+    x509::{
+        X509VerifyResult,
+        store::{X509Lookup, X509StoreBuilder},
+        verify::X509VerifyFlags,
+    },
 };
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
@@ -18,12 +21,6 @@ use super::endpoint::{Endpoint, SslMode};
 
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
-
-pub(crate) struct Socket {
-    pub stream: Box<dyn Stream>,
-    /// The trusted certificate that the server's chain ends in, as PEM.
-    pub root: Option<Vec<u8>>,
-}
 
 pub(crate) enum SocketError {
     Network(io::Error),
@@ -40,7 +37,7 @@ impl From<io::Error> for SocketError {
 impl From<openssl::error::ErrorStack> for SocketError {
     fn from(errors: openssl::error::ErrorStack) -> Self {
         let reason = errors.errors().iter().find_map(|error| error.reason()).unwrap_or("unknown error");
-        SocketError::Tls(format!("the files of sslrootcert, sslcert or sslkey cannot be used ({reason})"))
+        SocketError::Tls(format!("the files of sslrootcert, sslcrl, sslcert or sslkey cannot be used ({reason})"))
     }
 }
 
@@ -56,10 +53,9 @@ pub(crate) enum Purpose {
 /// the buffer must grow with the distance, so there it is left alone.
 pub(crate) const LOCAL_REPLICATION_BUFFER: usize = 64 * 1024;
 
-pub(crate) async fn open(endpoint: &Endpoint, tls: bool, purpose: Purpose) -> Result<Socket, SocketError> {
+pub(crate) async fn open(endpoint: &Endpoint, tls: bool, purpose: Purpose) -> Result<Box<dyn Stream>, SocketError> {
     if endpoint.is_socket() {
-        let stream = UnixStream::connect(format!("{}/.s.PGSQL.{}", endpoint.host, endpoint.port)).await?;
-        return Ok(Socket { stream: Box::new(stream), root: None });
+        return Ok(Box::new(UnixStream::connect(super::relay::socket_path(&endpoint.host, endpoint.port)).await?));
     }
     let mut stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
     stream.set_nodelay(true)?;
@@ -69,7 +65,7 @@ pub(crate) async fn open(endpoint: &Endpoint, tls: bool, purpose: Purpose) -> Re
     let probe = Duration::from_secs(10);
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(probe).with_interval(probe))?;
     if !tls {
-        return Ok(Socket { stream: Box::new(stream), root: None });
+        return Ok(Box::new(stream));
     }
     let mut request = bytes::BytesMut::new();
     postgres_protocol::message::frontend::ssl_request(&mut request);
@@ -80,7 +76,7 @@ pub(crate) async fn open(endpoint: &Endpoint, tls: bool, purpose: Purpose) -> Re
     secure(endpoint, stream).await
 }
 
-async fn secure(endpoint: &Endpoint, stream: TcpStream) -> Result<Socket, SocketError> {
+async fn secure(endpoint: &Endpoint, stream: TcpStream) -> Result<Box<dyn Stream>, SocketError> {
     let mut connector = SslConnector::builder(SslMethod::tls_client())?;
     let verifies = endpoint.root_certificates.is_some() || endpoint.ssl_mode == SslMode::VerifyFull;
     connector.set_verify(if verifies { SslVerifyMode::PEER } else { SslVerifyMode::NONE });
@@ -88,6 +84,17 @@ async fn secure(endpoint: &Endpoint, stream: TcpStream) -> Result<Socket, Socket
         connector.set_cert_store(X509StoreBuilder::new()?.build());
         connector.set_ca_file(roots)?;
     }
+    if verifies && (endpoint.revocation_file.is_some() || endpoint.revocation_folder.is_some()) {
+        let store = connector.cert_store_mut();
+        if let Some(file) = &endpoint.revocation_file {
+            store.add_lookup(X509Lookup::file())?.load_crl_file(file, SslFiletype::PEM)?;
+        }
+        if let Some(folder) = &endpoint.revocation_folder {
+            store.add_lookup(X509Lookup::hash_dir())?.add_dir(folder, SslFiletype::PEM)?;
+        }
+        store.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL)?;
+    }
+    connector.set_min_proto_version(Some(endpoint.oldest_tls))?;
     if let Some((certificate, key)) = &endpoint.client_certificate {
         connector.set_certificate_chain_file(certificate)?;
         connector.set_private_key_file(key, SslFiletype::PEM)?;
@@ -107,12 +114,5 @@ async fn secure(endpoint: &Endpoint, stream: TcpStream) -> Result<Socket, Socket
             Err(error) => SocketError::Tls(format!("the TLS handshake failed: {error}")),
         });
     }
-    let root = stream.ssl().verified_chain().filter(|_| verifies).and_then(|chain| chain.iter().last());
-    let root = root.map(|certificate| certificate.to_pem()).transpose()?;
-    Ok(Socket { stream: Box::new(stream), root })
-}
-
-/// A private key in the one form that sqlx reads.
-pub(crate) fn key_as_pkcs8(path: &std::path::Path) -> Result<Vec<u8>, SocketError> {
-    Ok(PKey::private_key_from_pem(&std::fs::read(path)?)?.private_key_to_pem_pkcs8()?)
+    Ok(Box::new(stream))
 }

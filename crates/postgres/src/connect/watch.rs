@@ -75,7 +75,7 @@ impl Watch {
     async fn look(&self) -> Sign {
         const TOO_MANY_CONNECTIONS: &str = "53300";
         let mut session = match self.0.server.log_in("millrace_watch", Purpose::Statements).await {
-            Ok((session, _)) => session,
+            Ok(session) => session,
             // The server is there, and will not say more.
             Err(Failure::Login(error)) if error.is(TOO_MANY_CONNECTIONS) || !error.is_passing() => {
                 return Sign::Working;

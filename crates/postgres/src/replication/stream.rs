@@ -89,6 +89,11 @@ impl LogStream {
         self.state.behind > BEHIND && !self.has_ended()
     }
 
+    /// False for a step through a backlog.
+    pub fn is_stream(&self) -> bool {
+        self.state.carrier == Carrier::Stream
+    }
+
     pub fn is_caught_up(&self) -> bool {
         self.state.carrier == Carrier::Stream && self.state.behind.is_zero()
     }
@@ -98,7 +103,7 @@ impl LogStream {
         self.state.carrier == Carrier::Ended
     }
 
-    /// Whether the server has asked for [`LogStream::confirm`].
+    /// Whether the server has asked for [`LogStream::reply`].
     pub fn reply_wanted(&self) -> bool {
         self.state.reply_wanted
     }
@@ -132,20 +137,26 @@ impl LogStream {
         ))
     }
 
-    /// Lets the source discard its log up to `durable`, and shows it that the reader is alive.
-    pub async fn confirm(&mut self, durable: Lsn, ask_for_reply: bool) -> Result<()> {
+    /// Shows the source that the reader is alive. With `durable`, it may also discard its WAL up to there.
+    ///
+    /// A reader counts as a synchronous standby only while it reports a flushed position, so that is withdrawn at once.
+    /// Even that moment would acknowledge commits, so none may be given if `synchronous_standby_names` fits this reader.
+    pub async fn reply(&mut self, durable: Option<Lsn>, ask_for_reply: bool) -> Result<()> {
         if self.state.carrier != Carrier::Stream {
             return Ok(());
         }
-        let mut update = vec![b'r'];
-        // Naming what has been received keeps the server from asking again and again.
-        for lsn in [self.state.last_position.max(durable), durable, durable] {
-            update.put_u64(lsn.0);
-        }
-        update.put_i64(millrace_model::time::now() - EPOCH_SHIFT);
-        update.put_u8(ask_for_reply.into());
         self.state.reply_wanted = false;
-        self.session.send_copy_data(&update).await.doing("confirm a position to the source")
+        for flushed in durable.into_iter().chain([Lsn(0)]) {
+            let mut update = vec![b'r'];
+            // Naming what has been received keeps the server from asking again and again.
+            for lsn in [self.state.last_position.max(flushed), flushed, Lsn(0)] {
+                update.put_u64(lsn.0);
+            }
+            update.put_i64(millrace_model::time::now() - EPOCH_SHIFT);
+            update.put_u8((ask_for_reply && flushed == Lsn(0)).into());
+            self.session.send_copy_data(&update).await.doing("confirm a position to the source")?;
+        }
+        Ok(())
     }
 
     pub async fn close(self) {

@@ -1,15 +1,21 @@
 //! A switchover's guard: a trigger on each table, whose function refuses writes.
 //!
-//! A setting could be overridden, and would reach no open session. Creating a trigger waits for the table's
-//! writers, so once the last is there, no write is left to commit.
+//! A setting could be overridden, and would reach no open session. The triggers are put on one table at a time while
+//! their function does nothing, which is all that needs locks. Replacing the function then closes all tables at once:
+//! a transaction sees the new one from its next lock on a table, so only those that hold one already can still write.
 
-use millrace_model::{Result, TableName, printable, quote_identifier};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use millrace_model::{Result, TableName, TableRef, printable, quote_identifier};
+use serde::Deserialize;
 
 use super::{Layout, Outcome, Source};
 use crate::{
     Explain,
-    connect::run,
-    error::LOCK_NOT_AVAILABLE,
+    connect::{rows, run},
     sql::{literal, oids},
 };
 
@@ -17,6 +23,10 @@ use crate::{
 pub const GUARD: &str = "millrace_switched_";
 /// Set in the sessions of a switchover's opposite stream, which alone may write.
 pub(crate) const LET_THROUGH: &str = "millrace.reverses";
+
+/// The body of a guard that lets writes in.
+const OPEN: &str = "BEGIN RETURN NULL; END";
+const WRITERS_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Takes off the guards whose functions `p` meet the condition. That needs no lock on a table; where one is not
 /// free, a trigger that does nothing stays.
@@ -26,7 +36,7 @@ pub(crate) fn open_sql(condition: &str) -> String {
              FOR guard IN SELECT format('millrace.%I()', proname) FROM pg_catalog.pg_proc p
                  WHERE pronamespace = to_regnamespace('millrace') AND starts_with(proname, '{GUARD}') AND {condition}
              LOOP
-                 EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %L', guard, 'BEGIN RETURN NULL; END');
+                 EXECUTE format('CREATE OR REPLACE FUNCTION %s RETURNS trigger LANGUAGE plpgsql AS %L', guard, '{OPEN}');
                  BEGIN SET LOCAL lock_timeout = '100ms'; EXECUTE format('DROP FUNCTION %s CASCADE', guard);
                  EXCEPTION WHEN lock_not_available THEN NULL; END;
              END LOOP;
@@ -58,47 +68,113 @@ impl Source {
         Ok(found.pop().map(|finding| printable(&finding)))
     }
 
-    /// Safe to repeat, which `Busy` asks for.
-    pub async fn block_writes(&mut self, guard: &str, tables: &[&TableName]) -> Result<Outcome> {
-        const DOING: &str = "block the source's writes";
-        let name = quote_identifier(guard);
-        let body = format!(
-            "BEGIN IF pg_catalog.current_setting('{LET_THROUGH}', true) OPERATOR(pg_catalog.=) 'on' THEN RETURN NULL; END IF;
-                 RAISE read_only_sql_transaction USING MESSAGE = 'this database has been switched over, and its tables are read-only',
-                     HINT = {}; END",
-            literal(&format!("Write to the new one. To write here after all, run DROP FUNCTION millrace.{name} CASCADE."))
+    /// Gives each table that lacks it the guard's trigger, which does nothing yet. Safe to repeat, which `Busy` asks for.
+    pub async fn arm_guard(&mut self, guard: &str, tables: &[TableRef]) -> Result<Outcome> {
+        #[derive(Deserialize)]
+        struct Unarmed {
+            id: u32,
+            is_heir: bool,
+        }
+        const DOING: &str = "prepare to block the source's writes";
+        let (name, for_rows) = (quote_identifier(guard), quote_identifier(&format!("{guard}_rows")));
+        let exists = format!("SELECT to_regprocedure({}) IS NOT NULL", literal(&format!("millrace.{name}()")));
+        if !self.scalar::<bool>(&exists, DOING).await? {
+            self.define_guard(guard, OPEN).await?;
+        }
+        let query = format!(
+            "SELECT c.oid::int8 AS id, relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhrelid = c.oid) AS is_heir
+             FROM pg_class c WHERE c.oid = ANY ({}) AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = {})",
+            oids(tables.iter().map(|table| table.id)),
+            literal(guard)
         );
-        let function = format!(
-            "CREATE OR REPLACE FUNCTION millrace.{name}() RETURNS trigger LANGUAGE plpgsql AS {}",
-            literal(&body)
-        );
-        run(&mut self.connection, &function).await.doing(DOING)?;
-        // One lock at a time cannot deadlock the application.
-        for table in tables {
-            let block = format!(
-                "BEGIN IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = {id} AND tgname = {}) THEN
-                     SET LOCAL lock_timeout = '500ms';
-                     CREATE TRIGGER {name} BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON {table} EXECUTE FUNCTION millrace.{name}();
-                     ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {name};
-                     -- A statement on its parent fires only the parent's, which may not be subscribed.
-                     IF EXISTS (SELECT FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid WHERE c.oid = {id} AND relkind = 'r') THEN
-                         CREATE TRIGGER {rows} AFTER INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION millrace.{name}();
-                         ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {rows};
-                     END IF;
-                 END IF; END",
-                literal(guard),
-                id = format_args!("{}::regclass", literal(&table.sql())),
-                rows = quote_identifier(&format!("{guard}_rows")),
-                table = table.sql()
-            );
-            match run(&mut self.connection, &format!("DO {}", literal(&block))).await {
-                Err(error) if error.is(LOCK_NOT_AVAILABLE) || error.is_missing_table() => {
-                    return Ok(Outcome::Busy(printable(&format!("the transactions that write to {table} to end"))));
-                }
-                outcome => outcome.doing(DOING)?,
+        let unarmed: Vec<Unarmed> = rows(&mut self.connection, &query).await.doing(DOING)?;
+        let names: BTreeMap<u32, &TableName> = tables.iter().map(|table| (table.id, &table.name)).collect();
+        for Unarmed { id, is_heir } in unarmed {
+            let table = names[&id].sql();
+            let trigger = |trigger: &str, events: &str, level: &str| {
+                format!(
+                    "CREATE TRIGGER {trigger} {events} ON {table} FOR EACH {level} EXECUTE FUNCTION millrace.{name}('{id}');
+                     ALTER TABLE ONLY {table} ENABLE ALWAYS TRIGGER {trigger};"
+                )
+            };
+            let is_same =
+                format!("BEGIN IF {}::regclass <> {id}::oid THEN RAISE undefined_table; END IF; END", literal(&table));
+            let mut sql = format!("DO {};", literal(&is_same));
+            sql += &trigger(&name, "BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE", "STATEMENT");
+            // A statement on its parent fires only the parent's, which may not be subscribed.
+            if is_heir {
+                sql += &trigger(&for_rows, "AFTER INSERT OR UPDATE OR DELETE", "ROW");
+            }
+            if let busy @ Outcome::Busy(_) = self.alter(names[&id], &sql, DOING).await? {
+                return Ok(busy);
             }
         }
         Ok(Outcome::Done)
+    }
+
+    /// Has an armed guard refuse writes, to all tables at once. `Busy` leaves it refusing them.
+    pub async fn close_guard(&mut self, guard: &str, tables: &[TableRef]) -> Result<Outcome> {
+        let hint = format!(
+            "Write to the new one. To write here after all, run DROP FUNCTION millrace.{} CASCADE.",
+            quote_identifier(guard)
+        );
+        // In a restored dump, tables have other ids.
+        let body = format!(
+            "BEGIN IF pg_catalog.current_setting('{LET_THROUGH}', true) OPERATOR(pg_catalog.=) 'on'
+                OR TG_ARGV[0]::pg_catalog.oid OPERATOR(pg_catalog.<>) TG_RELID THEN RETURN NULL; END IF;
+             RAISE read_only_sql_transaction USING MESSAGE = 'this database has been switched over, and its tables are read-only',
+                HINT = {}; END",
+            literal(&hint)
+        );
+        self.define_guard(guard, &body).await?;
+        self.await_writers(tables).await
+    }
+
+    /// Lets writes in again, and leaves the guard armed.
+    pub async fn open_guard(&mut self, guard: &str) -> Result<()> {
+        self.define_guard(guard, OPEN).await
+    }
+
+    async fn define_guard(&mut self, guard: &str, body: &str) -> Result<()> {
+        let sql = format!(
+            "CREATE OR REPLACE FUNCTION millrace.{}() RETURNS trigger LANGUAGE plpgsql AS {}",
+            quote_identifier(guard),
+            literal(body)
+        );
+        run(&mut self.connection, &sql).await.doing("set the guard of the source's tables")
+    }
+
+    /// Waits a moment for the transactions that have written to these tables by now. Nobody waits behind that.
+    pub async fn await_writers(&mut self, tables: &[TableRef]) -> Result<Outcome> {
+        #[derive(Deserialize)]
+        struct Writer {
+            transaction: String,
+            name: String,
+        }
+        // A prepared transaction is listed under another virtual id than it had while it ran.
+        let query = format!(
+            "SELECT CASE WHEN pid IS NULL THEN 'prepared' ELSE virtualtransaction END AS transaction,
+                format('%s to end its transaction, which writes to %s', coalesce('process ' || pid, 'a prepared transaction''s owner'),
+                    relation::regclass) AS name
+             FROM pg_locks WHERE granted AND mode IN ('RowExclusiveLock', 'AccessExclusiveLock') AND relation = ANY ({})
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+            oids(tables.iter().map(|table| table.id))
+        );
+        let (deadline, mut awaited) = (Instant::now() + WRITERS_PATIENCE, None::<Vec<Writer>>);
+        loop {
+            let mut writers: Vec<Writer> = rows(&mut self.connection, &query).await.doing("look for writers")?;
+            if let Some(awaited) = &awaited {
+                writers.retain(|it| {
+                    it.transaction == "prepared" || awaited.iter().any(|own| own.transaction == it.transaction)
+                });
+            }
+            match writers.first() {
+                None => return Ok(Outcome::Done),
+                Some(writer) if Instant::now() > deadline => return Ok(Outcome::Busy(printable(&writer.name))),
+                Some(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+            awaited = Some(writers);
+        }
     }
 
     /// `None` stands for every guard.

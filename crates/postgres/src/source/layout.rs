@@ -5,11 +5,10 @@ use std::{
     fmt,
 };
 
-use millrace_model::definitions::nearest;
 use millrace_model::{
     Pattern, Result, TableRef,
     binding::BoundColumn,
-    definitions::{Invalid, Kind},
+    definitions::{Invalid, Kind, nearest},
     printable,
     report::{Finding, Wish},
 };

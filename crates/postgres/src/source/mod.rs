@@ -2,6 +2,7 @@
 
 mod guard;
 mod layout;
+mod originals;
 mod peer;
 mod prerequisites;
 mod publish;
@@ -26,6 +27,7 @@ pub use teardown::detach;
 pub use upload::{Upload, Uploader, Writable};
 
 pub(crate) use guard::{LET_THROUGH, open_sql};
+pub(crate) use originals::{ORIGINAL_IDENTITY, needs_no_full_identity, restore_increment_sql};
 pub(crate) use peer::APPLIES;
 pub(crate) use schema::MEANING;
 use schema::ROUTES_LOCK;
@@ -34,8 +36,9 @@ use crate::{
     Explain, Server,
     connect::{Connection, rows, run, scalar},
     create_schema,
+    error::OBJECT_IN_USE,
     replication::{Backlog, Replication},
-    sql::{end_sessions_before, literal, oids, session_name, signal_sql},
+    sql::{LOCK_SCHEMA, SET_PRIVILEGES, end_sessions_before, literal, oids, session_name, signal_sql},
 };
 
 /// The first version that can publish generated columns, and that has virtual ones.
@@ -129,34 +132,34 @@ impl Source {
             return Ok(());
         }
         let name = quote_identifier(&self.objects);
-        let table = literal(&format!("millrace.{name}"));
+
         let generated = if self.server.version >= GENERATED_COLUMNS_PUBLISHED {
             "WITH (publish_generated_columns = stored)"
         } else {
             ""
         };
         let sql = format!(
-            "{};
-             CREATE TABLE IF NOT EXISTS millrace.replica_identities
-                 (relation regclass PRIMARY KEY, identity text NOT NULL, index_name text);
+            "{}; {};
              CREATE TABLE IF NOT EXISTS millrace.{name} (id uuid PRIMARY KEY DEFAULT gen_random_uuid(), signal text NOT NULL);
-             DO $$ DECLARE grantee text; BEGIN
-                 -- Default privileges may have let others in.
-                 FOR grantee IN SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
-                     FROM pg_class c, aclexplode(c.relacl) a
-                     WHERE c.oid = {table}::regclass AND a.grantee <> c.relowner AND a.privilege_type <> 'SELECT'
-                 LOOP EXECUTE format('REVOKE INSERT, UPDATE, DELETE, TRUNCATE, TRIGGER ON %s FROM %s', {table}, grantee);
-                 END LOOP;
-             END $$;
+             {SET_PRIVILEGES};
              DROP PUBLICATION IF EXISTS {name};
              CREATE PUBLICATION {name} FOR TABLE millrace.{name} {generated}",
-            create_schema()
-        );
+            create_schema(), originals::CREATE_TABLES);
         run(&mut self.connection, &sql).await.doing("create the signal table and the publication")
     }
 
+    /// Brings what an earlier release of Millrace or of PostgreSQL has created up to date.
+    pub async fn upgrade_objects(&mut self) -> Result<()> {
+        if !self.is_installed().await? {
+            return Ok(());
+        }
+        self.publish_generated_columns().await?;
+        let sql = format!("{LOCK_SCHEMA}; {}; {SET_PRIVILEGES}", originals::CREATE_TABLES);
+        run(&mut self.connection, &sql).await.doing("bring the schema millrace up to date")
+    }
+
     /// A publication from before an upgrade of the server would make updates of tables with generated columns fail.
-    pub async fn publish_generated_columns(&mut self) -> Result<()> {
+    async fn publish_generated_columns(&mut self) -> Result<()> {
         if self.server.version < GENERATED_COLUMNS_PUBLISHED {
             return Ok(());
         }
@@ -193,6 +196,12 @@ impl Source {
         self.scalar("SELECT current_setting('millrace.routed')::boolean", DOING).await
     }
 
+    /// Where the WAL ends now.
+    pub async fn wal_end(&mut self) -> Result<Lsn> {
+        let end: String = self.scalar("SELECT pg_current_wal_insert_lsn()::text", "read the source's position").await?;
+        end.parse().map_err(millrace_model::Fault::passing)
+    }
+
     /// The bytes of log that the slot called `objects` holds back, if it holds any.
     pub async fn held_log(&mut self, objects: &str) -> Result<Option<u64>> {
         let query = format!(
@@ -225,6 +234,36 @@ impl Source {
             invalidated,
             lacks_failover,
         }))
+    }
+
+    /// Whether `synchronous_standby_names` could take Millrace's WAL sender for a standby.
+    pub async fn could_count_as_standby(&mut self) -> Result<bool> {
+        let query = "SELECT current_setting('synchronous_standby_names') ~* '[*]|millrace_'";
+        self.scalar(query, "read the source's settings").await
+    }
+
+    /// Confirms a position without a WAL sender, which must have let go of the slot or be about to.
+    pub async fn advance_slot(&mut self, durable: Lsn) -> Result<()> {
+        const LONGEST_PAGE_HEADER: u64 = 40;
+        let slot = literal(&self.objects);
+        // Before then, a fast advance could let vacuum remove what decoding still needed.
+        let sql = match self.server.has_fixes_of_may_2025() {
+            true => format!("SELECT pg_replication_slot_advance({slot}, '{durable}')"),
+            false => format!(
+                "SELECT count(*) FROM pg_logical_slot_get_binary_changes({slot}, '{}', NULL, 'proto_version', '1', 'publication_names', {slot})",
+                // It confirms the end of the record that it stops in, and `durable` may lie in one that follows a page's header.
+                Lsn(durable.0.saturating_sub(LONGEST_PAGE_HEADER + 1))
+            ),
+        };
+        let mut tries = 0..500;
+        loop {
+            match run(&mut self.connection, &sql).await {
+                Err(error) if error.is(OBJECT_IN_USE) && tries.next().is_some() => {
+                    tokio::time::sleep(std::time::Duration::from_millis(10)).await
+                }
+                outcome => return outcome.doing("move the slot on"),
+            }
+        }
     }
 
     /// Ends these backends if a session waits for a lock that one of them holds, and says so.

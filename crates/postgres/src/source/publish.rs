@@ -1,12 +1,11 @@
 //! Changes to the application's tables, made without keeping it waiting.
 
 use millrace_model::{Result, Signal, TableName, printable, quote_identifier};
-use serde::Deserialize;
 
 use super::{Source, Step};
 use crate::{
     Explain,
-    connect::{rows, run},
+    connect::run,
     error::LOCK_NOT_AVAILABLE,
     sql::{LOCK_SCHEMA, literal},
 };
@@ -61,57 +60,6 @@ impl Source {
         }
         sql.extend(signal.map(|signal| crate::sql::signal_sql(&self.objects, signal)));
         self.alter(&step.table().name, &sql, &step.to_string()).await
-    }
-
-    /// Puts back the identities of tables that nothing publishes any more.
-    pub async fn restore_identities(&mut self) -> Result<Outcome> {
-        #[derive(Deserialize)]
-        struct Recorded {
-            id: u32,
-            table: Option<TableName>,
-            /// `None` if someone else has changed it since.
-            identity: Option<String>,
-        }
-        if !self
-            .scalar("SELECT to_regclass('millrace.replica_identities') IS NOT NULL", "look for recorded identities")
-            .await?
-        {
-            return Ok(Outcome::Done);
-        }
-        let query = "
-            SELECT r.relation::oid::int8 AS id,
-                CASE WHEN c.oid IS NOT NULL THEN json_build_object('schema', n.nspname, 'name', c.relname) END AS table,
-                CASE WHEN c.relreplident <> 'f' THEN NULL WHEN r.identity = 'n' THEN 'NOTHING' ELSE coalesce(
-                    (SELECT format('USING INDEX %I', x.relname) FROM pg_index i JOIN pg_class x ON x.oid = i.indexrelid
-                     WHERE i.indrelid = c.oid AND x.relname = r.index_name), 'DEFAULT') END AS identity
-            FROM millrace.replica_identities r
-            LEFT JOIN pg_class c ON c.oid = r.relation LEFT JOIN pg_namespace n ON n.oid = c.relnamespace
-            WHERE NOT EXISTS (SELECT FROM pg_publication_tables t JOIN pg_publication p USING (pubname)
-                WHERE (p.pubupdate OR p.pubdelete) AND t.schemaname = n.nspname AND t.tablename = c.relname)";
-        let recorded: Vec<Recorded> = rows(&mut self.connection, query).await.doing("read the recorded identities")?;
-        for Recorded { id, table, identity } in recorded {
-            let forget = format!("DELETE FROM millrace.replica_identities WHERE relation = {id}::oid");
-            let Some((table, identity)) = table.zip(identity) else {
-                run(&mut self.connection, &forget).await.doing("forget a recorded identity")?;
-                continue;
-            };
-            // Another installation may have published it meanwhile.
-            let sql = format!(
-                "DO {}",
-                literal(&format!(
-                    "BEGIN IF NOT EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                                          WHERE r.prrelid = {id} AND (p.pubupdate OR p.pubdelete))
-                     THEN ALTER TABLE ONLY {} REPLICA IDENTITY {identity}; {forget}; END IF; END",
-                    table.sql()
-                ))
-            );
-            if let busy @ Outcome::Busy(_) =
-                self.alter(&table, &sql, &format!("put back the replica identity of {table}")).await?
-            {
-                return Ok(busy);
-            }
-        }
-        Ok(Outcome::Done)
     }
 
     /// Runs `sql` as one transaction, unless that would mean waiting for a lock on `table`.

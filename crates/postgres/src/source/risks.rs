@@ -32,6 +32,7 @@ const SETTINGS: &str = "
         slot_name, pg_size_pretty(pg_current_wal_lsn() - restart_lsn))
         FROM pg_replication_slots WHERE slot_name ~ :ours AND slot_name <> :objects AND database = current_database() AND NOT active
             AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE starts_with(application_name, slot_name))
+    
     UNION ALL SELECT format('its publication leaves out some kinds of change. Run ALTER PUBLICATION %I SET (publish = ''insert, update, delete, '
         || 'truncate''), and then `millrace repair`.', pubname)
         FROM pg_publication WHERE pubname = :objects AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)

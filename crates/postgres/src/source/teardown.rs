@@ -18,7 +18,7 @@ impl Source {
     /// Drops the slot and any that a load has left, ending the sessions that read them.
     pub async fn drop_slots(&mut self) -> Result<()> {
         const GONE_MEANWHILE: &str = "42704";
-        const IN_USE: &str = "55006";
+
         let slots = format!(
             "FROM pg_replication_slots WHERE starts_with(slot_name, {}) AND database = current_database()",
             literal(&self.objects)
@@ -29,7 +29,9 @@ impl Source {
         let mut tries = 0..20;
         loop {
             match run(&mut self.connection, &sql).await {
-                Err(error) if (error.is(IN_USE) || error.is(GONE_MEANWHILE)) && tries.next().is_some() => {}
+                Err(error)
+                    if (error.is(crate::error::OBJECT_IN_USE) || error.is(GONE_MEANWHILE))
+                        && tries.next().is_some() => {}
                 result => return result.doing("drop the replication slot"),
             }
         }
@@ -67,8 +69,10 @@ impl Source {
         }
         let sql = format!(
             "{LOCK_SCHEMA};
-             DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities, millrace.uploads;
-                 BEGIN {}; EXCEPTION WHEN insufficient_privilege THEN NULL; END;
+             DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities, millrace.increments, millrace.uploads;
+                BEGIN {}; EXCEPTION WHEN insufficient_privilege THEN
+                    BEGIN PERFORM millrace.retire_triggers(); EXCEPTION WHEN insufficient_privilege OR undefined_function THEN NULL; END;
+                END;
              END IF; END $$;
              {DROP_SCHEMA_IF_EMPTY}",
             drop_triggers_sql()
@@ -114,6 +118,12 @@ pub async fn detach(server: &Server, mut waiting: impl FnMut(&str)) -> Result<(V
             waiting(&lock);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
+    }
+    if source.scalar("SELECT to_regclass('millrace.installation') IS NOT NULL", "look for a store").await? {
+        notes.push(format!(
+            "This database also has a store. Once that is empty, {}",
+            server.endpoint().how_to_drop_store()
+        ));
     }
     Ok((found, notes))
 }

@@ -8,15 +8,11 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use super::{
-    Target,
-    schema::{CREATE_TABLE, shown},
-    write::rejection,
-};
+use super::{Target, schema::CREATE_TABLE, write::rejection};
 use crate::{
     Explain, create_schema,
     error::DbError,
-    sql::{DROP_SCHEMA_IF_EMPTY, LOCK_SCHEMA, end_sessions_before, literal},
+    sql::{SET_PRIVILEGES, end_sessions_before, literal},
 };
 
 const FORMAT: &str = "1";
@@ -71,7 +67,9 @@ impl Target {
         let (epoch, stream) = (self.epoch, literal(self.stream.id.as_str()));
         self.text_rows(&end_sessions_before(&super::work(&self.stream), epoch)).await.doing(DOING)?;
         self.begin_plainly().await?;
-        self.text_rows(&format!("{}; {CREATE_TABLES}; {CREATE_TABLE}", create_schema())).await.doing(DOING)?;
+        self.text_rows(&format!("{}; {CREATE_TABLES}; {CREATE_TABLE}; {SET_PRIVILEGES}", create_schema()))
+            .await
+            .doing(DOING)?;
         let claim = format!(
             "INSERT INTO millrace.done AS done VALUES ({stream}, {}, {}, {FORMAT}, {epoch}, 0, '0/0', '{{}}')
              ON CONFLICT (stream) DO UPDATE SET epoch = {epoch} WHERE done.epoch <= {epoch} RETURNING progress, format;
@@ -161,37 +159,5 @@ impl Target {
     /// Every earlier result must be checked: COMMIT after an error rolls back and says nothing.
     async fn send_commit(&self) -> Result<()> {
         self.client.batch_execute("COMMIT").await.map_err(|error| rejection(&error.into(), "commit"))
-    }
-
-    pub(super) async fn delete_done_row(&mut self) -> Result<()> {
-        const DOING: &str = "remove the done-message row at the destination";
-        let stream = literal(self.stream.id.as_str());
-        self.text_rows(&end_sessions_before(&super::work(&self.stream), self.epoch)).await.doing(DOING)?;
-        self.begin_plainly().await?;
-        let present =
-            self.text_rows(&format!("{LOCK_SCHEMA}; SELECT to_regclass('millrace.done')")).await.doing(DOING)?;
-        if present.concat().iter().any(|name| !name.is_empty()) {
-            let steps = format!(
-                "{CREATE_TABLE}; DELETE FROM millrace.done_steps WHERE stream = {stream} RETURNING statement;
-                 SELECT record::json #>> '{{object,definition}}' FROM millrace.done_objects WHERE stream = {stream} AND state IN ('pending', 'outdated')"
-            );
-            for statement in self.text_rows(&steps).await.doing(DOING)?.concat().iter().filter(|it| !it.is_empty()) {
-                tracing::warn!(
-                    "{}: its load ends unfinished, without: {}",
-                    self.stream.name,
-                    millrace_model::printable(&shown(statement))
-                );
-            }
-            let sql = format!(
-                "DELETE FROM millrace.done WHERE stream = {stream}; DELETE FROM millrace.done_tables WHERE stream = {stream};
-                 DELETE FROM millrace.done_objects WHERE stream = {stream};
-                 DO $$ BEGIN IF NOT EXISTS (SELECT FROM millrace.done) THEN
-                     DROP TABLE millrace.done, millrace.done_tables, millrace.done_steps, millrace.done_objects;
-                 END IF; END $$; {DROP_SCHEMA_IF_EMPTY}"
-            );
-            self.text_rows(&sql).await.doing(DOING)?;
-        }
-        self.leave_member().await?;
-        self.end_transaction().await
     }
 }

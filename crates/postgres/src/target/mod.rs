@@ -15,11 +15,13 @@ mod exact;
 mod fast;
 mod guessed;
 mod helpers;
+mod locks;
 mod modes;
 mod passthrough;
 mod peer;
 mod plan;
 mod plans;
+mod release;
 mod schema;
 pub mod switchover;
 mod transaction;
@@ -34,7 +36,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::future::join3;
 use millrace_model::{
-    Change, Position, Result, Shape, TableName, TableRef,
+    Change, Op, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
     schema::{Description, SchemaChange, SequenceValues},
@@ -66,6 +68,8 @@ pub struct Target {
     stream: TargetStream,
     epoch: u64,
     client: Client,
+    /// Its backend's.
+    pid: i32,
     /// Foreign keys and ordinary triggers are switched off for this session.
     replica: bool,
     round_trip: Duration,
@@ -127,6 +131,7 @@ impl Target {
             client.batch_execute("").await.doing(DOING)?;
             round_trip = round_trip.min(asked.elapsed());
         }
+        let pid = client.query_typed_one("SELECT pg_catalog.pg_backend_pid()", &[]).await.doing(DOING)?.get(0);
         let (version, (transaction, ahead, reordered, move_done_row, plans)) =
             (version.doing(DOING)?, Default::default());
         let mut target = Self {
@@ -134,6 +139,7 @@ impl Target {
             stream,
             epoch,
             client,
+            pid,
             replica,
             round_trip,
             transaction,
@@ -166,10 +172,17 @@ impl Sink for Target {
     }
 
     async fn write(&mut self, changes: &[Change<'_>], on_conflict: OnConflict) -> Result<Vec<Settled>, Box<Refusal>> {
-        if self.stream.relayed {
-            self.write_relayed(changes, on_conflict).await
-        } else {
-            self.write_changes(changes, on_conflict).await
+        let watch = changes.iter().any(|change| change.op == Op::Truncate).then(|| self.lock_watch());
+        let writing = async {
+            if self.stream.relayed {
+                self.write_relayed(changes, on_conflict).await
+            } else {
+                self.write_changes(changes, on_conflict).await
+            }
+        };
+        match watch {
+            Some(watch) => watch.guard(writing).await,
+            None => writing.await,
         }
     }
 
@@ -190,7 +203,7 @@ impl Sink for Target {
         arrived: &[u32],
         consent: Consent,
     ) -> Result<Altered> {
-        self.follow_command(change, ledger, position, arrived, consent).await
+        self.lock_watch().guard(self.follow_command(change, ledger, position, arrived, consent)).await
     }
 
     async fn call(&mut self, calls: &[Change<'_>]) -> Result<(), Box<Refusal>> {
@@ -214,11 +227,11 @@ impl Sink for Target {
     }
 
     async fn conform(&mut self, description: &Description, ledger: &Ledger, position: Position) -> Result<Altered> {
-        self.follow_description(description, ledger, position).await
+        self.lock_watch().guard(self.follow_description(description, ledger, position)).await
     }
 
     async fn prepare(&mut self, tables: &[&TableEntry], description: &Description, snapshot: Position) -> Result<()> {
-        self.prepare_tables(tables, description, snapshot).await
+        self.lock_watch().guard(self.prepare_tables(tables, description, snapshot)).await
     }
 
     async fn set_sequences(&mut self, values: &SequenceValues) -> Result<Vec<String>> {
@@ -226,7 +239,7 @@ impl Sink for Target {
     }
 
     async fn run(&mut self, sql: &str) -> Result<()> {
-        self.pass_through(sql).await
+        self.lock_watch().guard(self.pass_through(sql)).await
     }
 
     async fn query(&mut self, sql: &str) -> Result<Vec<Vec<String>>> {
@@ -235,7 +248,7 @@ impl Sink for Target {
     }
 
     async fn clear(&mut self, table: &TableName, replace: bool) -> Result<()> {
-        self.clear_for_load(table, replace).await?;
+        self.lock_watch().guard(self.clear_for_load(table, replace)).await?;
         self.clear_versions(table).await
     }
 
@@ -248,7 +261,8 @@ impl Sink for Target {
         if self.replica {
             Ok(())
         } else {
-            self.untie_tables(&tables.iter().map(|table| table.target()).collect::<Vec<_>>(), position).await
+            let names: Vec<_> = tables.iter().map(|table| table.target()).collect();
+            self.lock_watch().guard(self.untie_tables(&names, position)).await
         }
     }
 
@@ -269,12 +283,12 @@ impl Sink for Target {
 
     async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
         self.copiers = None;
-        let notes = self.finish_tables(ledger).await?;
+        let notes = self.lock_watch().guard(self.finish_tables(ledger)).await?;
         Ok([notes, self.lift_guards(ledger).await?].concat())
     }
 
-    async fn release(&mut self) -> Result<()> {
-        self.delete_done_row().await
+    async fn release(&mut self) -> Result<Vec<String>> {
+        self.end_stream().await
     }
 
     fn member(&mut self) -> Option<&mut dyn Member> {

@@ -7,7 +7,8 @@ use crate::{source::open_sql, sql::literal};
 /// Each after the views that it reads.
 pub const REFRESH_VIEWS: &str = "DO $$ DECLARE name text; BEGIN
     FOR name IN WITH RECURSIVE below (view, id, depth) AS (
-            SELECT oid, oid, 0 FROM pg_catalog.pg_class WHERE relkind = 'm' AND relispopulated AND pg_catalog.pg_has_role(relowner, 'USAGE')
+            SELECT oid, oid, 0 FROM pg_catalog.pg_class WHERE relkind = 'm' AND relispopulated
+            AND relnamespace::regnamespace::text <> 'millrace' AND pg_catalog.pg_has_role(relowner, 'USAGE')
             UNION SELECT view, refobjid, depth + 1 FROM below JOIN pg_catalog.pg_rewrite r ON ev_class = id JOIN pg_catalog.pg_depend
                 ON classid = r.tableoid AND objid = r.oid AND refclassid = 'pg_catalog.pg_class'::regclass AND refobjid <> id WHERE depth < 100)
         SELECT view::regclass::text FROM below GROUP BY view ORDER BY max(depth)
@@ -28,11 +29,15 @@ const FIRE_AS_AT_SOURCE: &str = "DECLARE statement text; BEGIN
     LOOP EXECUTE statement; END LOOP;
 END";
 
+pub(super) fn fire_as_at_source_sql(stream: &Id) -> String {
+    format!("DO {}", literal(&FIRE_AS_AT_SOURCE.replace(":stream", &literal(stream.as_str()))))
+}
+
 /// Makes this stream's tables fit for the application, and takes off what an earlier switchover has put on them.
 pub fn allow_writes_sql(stream: &Id) -> String {
-    let stream = literal(stream.as_str());
+    let (firing, stream) = (fire_as_at_source_sql(stream), literal(stream.as_str()));
     let open = open_sql(&format!(
         "p.oid IN (SELECT tgfoid FROM pg_catalog.pg_trigger JOIN millrace.done_tables ON tgrelid = to_regclass(table_name) WHERE stream = {stream})"
     ));
-    format!("DO {}; {open}", literal(&FIRE_AS_AT_SOURCE.replace(":stream", &stream)))
+    format!("{firing}; {open}")
 }

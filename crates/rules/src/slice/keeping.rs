@@ -1,16 +1,17 @@
 //! The router's copy of joined tables: where a row is kept, and when the copy must begin anew.
 
-use std::collections::BTreeSet;
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use bytes::Bytes;
-use millrace_model::hold::ColumnId;
-use millrace_model::slice::KeptAs;
 use millrace_model::{
     Row, RowWriter, ShapeColumn, TableRef, Value,
     binding::BoundColumn,
+    hold::ColumnId,
     schema::{Key, SchemaChange},
-    slice::{Bucket, Keeping, KeptColumn, KeptTable, Spot},
+    slice::{Bucket, Keeping, KeptAs, KeptColumn, KeptTable, Spot},
 };
 use sha2::{Digest, Sha256};
 

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::hold::ColumnId;
 use millrace_model::{
     ShapeColumn, TableName, TableRef,
     binding::BoundColumn,
     definitions::nearest,
+    hold::ColumnId,
     schema::{Meaning, Order},
 };
 

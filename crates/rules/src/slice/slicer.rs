@@ -8,16 +8,14 @@ use std::{
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use millrace_model::slice::{KeptAs, KeptTable};
 use millrace_model::{
     Change, Op, Row, RowWriter, Shape, ShapeColumn, TableRef, Value,
-    slice::{Keeping, Slicing},
+    slice::{Keeping, KeptAs, KeptTable, Slicing},
 };
 
-use super::keeping::{conceal, is_masked_by};
 use super::{
     Plans, Shelf,
-    keeping::{bucket, from_stored, normal, spots, to_stored},
+    keeping::{bucket, conceal, from_stored, is_masked_by, normal, spots, to_stored},
     plan::{Atom, Join, Member, Step, stored_columns},
 };
 use crate::Masker;

@@ -88,6 +88,8 @@ impl Ledger {
                 self.want_nothing(&ids);
                 aside.extend(ids);
             } else {
+                // Of changes from before the load's snapshot, none counts anyway.
+                self.progress.after.take_if(|_| order.tables.is_none() && order.number > self.progress.after_order);
                 self.reload(ids.clone());
                 for id in ids {
                     let entry = self.edit(id);

@@ -77,6 +77,9 @@ pub struct Progress {
     /// The last `resume --after` carried out, and its point until that has been passed.
     after_order: u64,
     after: Option<After>,
+    /// The incarnation that this point is of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    after_incarnation: Option<u32>,
     /// The marker by which tables that were copied by hand had been copied.
     copied_before: u64,
     /// Conflicts have been passed over for a repair that has not ended.

@@ -33,9 +33,10 @@ impl Ledger {
     }
 
     /// Carries out `resume --after`, if this order is new.
-    pub fn obey_after(&mut self, order: Option<(u64, After)>) {
+    pub fn obey_after(&mut self, order: Option<(u64, After)>, incarnation: Option<u32>) {
         let Some((number, after)) = order.filter(|(number, _)| *number > self.progress.after_order) else { return };
         (self.progress.after_order, self.progress.after) = (number, Some(after));
+        self.progress.after_incarnation = incarnation;
         let unloaded = self.ids(|entry| entry.stage == Stage::Wanted && !entry.replace);
         if !unloaded.is_empty() {
             self.take_as_loaded(&unloaded);
@@ -44,20 +45,31 @@ impl Ledger {
 
     /// Whether the destination has had this whole transaction by other means.
     pub fn has_had(&self, position: Position) -> bool {
-        self.progress.after.is_some_and(|after| position.lsn <= after.commit)
+        self.after_at(position).is_some_and(|after| position.lsn <= after.commit)
+    }
+
+    /// The point of `resume --after`, until a change beyond it has been written.
+    pub fn after(&self) -> Option<After> {
+        self.progress.after
+    }
+
+    /// A restored source uses the same offsets for other transactions.
+    fn after_at(&self, position: Position) -> Option<After> {
+        self.progress.after.filter(|_| self.progress.after_incarnation.is_none_or(|own| own == position.incarnation))
     }
 
     pub fn has_had_change(&self, change: &Change<'_>, position: Position) -> bool {
         self.has_had(position)
             || self
-                .progress
-                .after
+                .after_at(position)
                 .and_then(|after| after.change)
                 .is_some_and(|last| (1..=last.0).contains(&change.lsn.0))
     }
 
     /// A transaction with changes has been written.
     pub fn wrote(&mut self, position: Position) {
-        self.progress.after.take_if(|after| position.lsn > after.commit);
+        if !self.has_had(position) {
+            self.progress.after = None;
+        }
     }
 }

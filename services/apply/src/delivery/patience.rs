@@ -1,4 +1,4 @@
-//! At a member of a peer group a transaction may have to wait: for a lock, a load, or another stream.
+//! A transaction may have to wait for a lock and, at a member of a peer group, for a load or another stream.
 
 use std::time::Duration;
 
@@ -13,13 +13,17 @@ const SHOWN_FROM: Duration = Duration::from_millis(300);
 
 impl Delivery<'_> {
     pub(super) fn may_wait_out(&self, fault: &Fault) -> bool {
-        self.ledger.terms.is_member && fault.is_passing()
+        fault.is_lock_wait || self.ledger.terms.is_member && fault.is_passing()
     }
 
     /// Rolls back, which fails if the fault was the connection's, and pauses for longer each time.
     pub(super) async fn wait_out(&mut self, fault: &Fault) -> Result<()> {
         self.start_over().await?;
         self.pause = (self.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);
+        if fault.is_lock_wait {
+            // Each try keeps the table's readers waiting for a moment.
+            self.pause = LONGEST_PAUSE;
+        }
         if self.pause >= SHOWN_FROM {
             let is_error = fault.cause.starts_with("could not");
             self.reporter.awaits(&if is_error {

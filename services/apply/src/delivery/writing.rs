@@ -69,6 +69,7 @@ impl Delivery<'_> {
         if written.is_shown || piece.has_signal {
             self.write_items(std::slice::from_ref(piece), written).await?;
         }
+        self.reporter.add_notes(self.sink.journal().map(|journal| journal.take_notes()).unwrap_or_default());
         Ok(self.sink.journal().filter(|_| piece.last && written.is_shown).map_or(Ok(()), |journal| journal.end())?)
     }
 

@@ -21,7 +21,7 @@ use millrace_model::{
     site::{MailboxStatus, Rejection},
 };
 use millrace_schedule::{Progress, TableEntry};
-use millrace_store::{Lease, Mailbox, Node, StreamPlan};
+use millrace_store::{Lease, Mailbox, Node, StreamPlan, files_dir};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
@@ -86,7 +86,7 @@ impl Office {
             node: node.clone(),
             stream: stream.clone(),
             store: Mailbox(lease.clone()),
-            folder: Folder(node.files.join(stream.settings.url.mailbox().unwrap_or_default())),
+            folder: Folder(files_dir(&node.files).join(stream.settings.url.mailbox().unwrap_or_default())),
             address: Address { installation, destination, subscription },
             state,
             tables,

@@ -294,7 +294,7 @@ impl Sink for MailboxSink {
     }
 
     /// Its parts go with the stream, and its files stay.
-    async fn release(&mut self) -> Result<()> {
-        Ok(())
+    async fn release(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 }

@@ -7,8 +7,10 @@ use millrace_model::{
     slice::{Keeping, Spot},
 };
 use millrace_postgres::source::{Reader, SourceTable};
-use millrace_rules::Masker;
-use millrace_rules::slice::{conceal, is_masked_by, spots};
+use millrace_rules::{
+    Masker,
+    slice::{conceal, is_masked_by, spots},
+};
 use millrace_store::StreamPlan;
 
 use super::{

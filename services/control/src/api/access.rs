@@ -1,10 +1,10 @@
-//! Who may call: whoever has a token or, where there is none, programs on this machine. Never another site's page.
+//! Who may call: whoever has a token or, where there is none, this user's programs and root's. Never another site's page.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use axum::{
     Router,
-    extract::{Request, State},
+    extract::{ConnectInfo, Request, State},
     http::{
         HeaderMap, HeaderName, HeaderValue,
         header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE},
@@ -21,8 +21,12 @@ use crate::error::problem;
 
 #[derive(Clone)]
 pub enum Access {
-    Tokens { admin: String, reader: Option<String> },
-    Loopback,
+    Tokens {
+        admin: String,
+        reader: Option<String>,
+    },
+    /// With the loopback address that it listens on.
+    OwnUser(SocketAddr),
 }
 
 /// Probes stay open, so that an orchestrator needs no token.
@@ -47,10 +51,29 @@ pub(super) fn bearer(headers: &HeaderMap) -> &str {
     given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, given)| given.trim())
 }
 
+fn is_mailbox(path: &str) -> bool {
+    path == "/mailbox" || path.starts_with("/mailbox/")
+}
+
+fn is_probe(path: &str) -> bool {
+    matches!(path, "/healthz" | "/readyz")
+}
+
+/// The caller and the listener, if it matters which user the caller is.
+fn ends_to_check(access: &Access, request: &Request) -> Option<(Option<SocketAddr>, SocketAddr)> {
+    let (path, caller) = (request.uri().path(), request.extensions().get::<ConnectInfo<SocketAddr>>());
+    match access {
+        Access::OwnUser(listener) if !(is_probe(path) || is_mailbox(path) || path == "/metrics") => {
+            Some((caller.map(|caller| caller.0), *listener))
+        }
+        _ => None,
+    }
+}
+
 fn refusal(access: &Access, request: &Request) -> Option<(u16, &'static str)> {
     let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
     let (path, host) = (request.uri().path(), header(HOST));
-    if matches!(path, "/healthz" | "/readyz") {
+    if is_probe(path) {
         return None;
     }
     // A web page can make a browser call any address, but not hide where it came from.
@@ -62,7 +85,7 @@ fn refusal(access: &Access, request: &Request) -> Option<(u16, &'static str)> {
         return Some((403, "the API answers no other site's web page, not even on loopback"));
     }
     // A site shows its own key there.
-    if path == "/mailbox" || path.starts_with("/mailbox/") {
+    if is_mailbox(path) {
         return None;
     }
     let Access::Tokens { admin, reader } = access else {
@@ -84,7 +107,16 @@ fn refusal(access: &Access, request: &Request) -> Option<(u16, &'static str)> {
 }
 
 async fn admit(State(access): State<Access>, request: Request, next: Next) -> Response {
-    let Some((status, why)) = refusal(&access, &request) else { return next.run(request).await };
+    const OTHER_USER: &str = "without a token, the API answers only the user who runs Millrace, and root. \
+        Run this as that user, or give the service and this command a --token";
+    let mut refusal = refusal(&access, &request);
+    if let Some((caller, listener)) = ends_to_check(&access, &request).filter(|_| refusal.is_none()) {
+        let look = move || caller.is_some_and(|caller| super::caller::is_own_user(caller, listener));
+        if !tokio::task::spawn_blocking(look).await.unwrap_or(false) {
+            refusal = Some((403, OTHER_USER));
+        }
+    }
+    let Some((status, why)) = refusal else { return next.run(request).await };
     let mut response = reply(problem(status, why));
     if status == 401 {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -19,7 +19,7 @@ use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value as Json, json};
 
-use crate::{Control, Error};
+use crate::{Control, Error, conditions::Conditions};
 
 /// For a route without a query or without a body.
 #[derive(Deserialize, JsonSchema)]
@@ -106,7 +106,10 @@ impl Catalog {
     {
         let is_named = path.contains('{');
         let handler = move |State(control): State<Control>, request: Request| async move {
-            let control = Control::new(control.store, &actor(&request));
+            let control = Control {
+                conditions: Conditions::of(request.headers()),
+                ..Control::new(control.store, &actor(&request))
+            };
             Ok::<Response, Error>(run(control, read(request, is_named).await?).await?.into_response())
         };
         let filter = MethodFilter::try_from(method.clone()).expect("it is a usual method");
@@ -196,12 +199,13 @@ impl Catalog {
     }
 }
 
-const PROBLEMS: [(&str, &str); 8] = [
+const PROBLEMS: [(&str, &str); 9] = [
     ("400", "The request is malformed"),
     ("401", "The token is missing or wrong"),
-    ("403", "The token is read-only, or the call comes from another site's page"),
+    ("403", "The token is read-only, or the call comes from another user or another site's page"),
     ("404", "Nothing has that name"),
     ("409", "It does not fit the present state"),
+    ("412", "A definition is not as If-Match or If-None-Match takes it to be"),
     ("413", "The body has more than 1 MiB"),
     ("422", "A definition is invalid"),
     ("503", "The store cannot be reached"),

@@ -14,6 +14,7 @@ use axum::{
 };
 use millrace_mailbox::{Direction, Exchanged, Folder, Key, LARGEST_MESSAGE, Listed, PIECE_BYTES};
 use millrace_model::{Secrets, definitions::Destination};
+use millrace_store::files_dir;
 use serde::Deserialize;
 
 use super::{
@@ -67,7 +68,7 @@ impl FromRequestParts<(Control, Mailboxes)> for Opened {
         let definitions = control.store.definitions().await.map_err(|fault| Error::from(fault).into_response())?;
         let (status, why) = match &definitions.all_destinations().filter(opens).take(2).collect::<Vec<_>>()[..] {
             [(destination, own)] => {
-                let folder = Folder(mailboxes.files.join(own.url.mailbox().unwrap_or_default()));
+                let folder = Folder(files_dir(&mailboxes.files).join(own.url.mailbox().unwrap_or_default()));
                 return Ok(Self { destination: destination.clone(), folder, asked });
             }
             [] if is_operator => (404, "there is no such mailbox"),

@@ -1,6 +1,7 @@
 //! The REST API, its document, and the pages that call it.
 
 mod access;
+mod caller;
 mod catalog;
 mod mailboxes;
 mod pages;

@@ -8,7 +8,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use millrace_model::{
-    api::{DefineOptions, Job, JobState},
+    api::{DefineOptions, DeleteOptions, Job, JobState},
     definitions::{Definitions, Kind, json_schema},
     request::Request,
 };
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::catalog::{Answer, Asked, Catalog, Input, Nothing, malformed};
-use crate::{Control, Error, OpenQueues};
+use crate::{Control, Error, OpenQueues, conditions::entity_tag};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -52,6 +52,21 @@ impl<T: Serialize> IntoResponse for Listed<T> {
 impl<T: Serialize + JsonSchema> Answer for Listed<T> {
     fn schema(generator: &mut SchemaGenerator) -> Value {
         generator.subschema_for::<BTreeMap<String, BTreeMap<String, T>>>().into()
+    }
+}
+
+/// With the `ETag` that a conditional write can name.
+struct Tagged<T>(T);
+
+impl<T: Serialize> IntoResponse for Tagged<T> {
+    fn into_response(self) -> Response {
+        ([(axum::http::header::ETAG, entity_tag(&self.0))], Json(self.0)).into_response()
+    }
+}
+
+impl<T: Serialize + JsonSchema> Answer for Tagged<T> {
+    fn schema(generator: &mut SchemaGenerator) -> Value {
+        generator.subschema_for::<T>().into()
     }
 }
 
@@ -121,14 +136,15 @@ impl Catalog {
             &format!("Show a {word}"),
             move |control: Control, Asked { name, .. }: Asked<Nothing, Nothing>| async move {
                 let found = of(&mut control.definitions().await?).remove(&name);
-                found.map(Json).ok_or_else(|| Error::NotFound(format!("there is no {} {name:?}", kind.word())))
+                found.map(Tagged).ok_or_else(|| Error::NotFound(format!("there is no {} {name:?}", kind.word())))
             },
         );
         self.add(
             Method::PUT,
             &one,
-            &format!("Add or replace a {word}"),
-            move |control: Control, asked: Asked<DefineOptions, T>| async move {
+            &format!("Add or replace a {word}; it heeds If-Match and If-None-Match"),
+            move |mut control: Control, asked: Asked<DefineOptions, T>| async move {
+                control.conditions.set_subject(kind, &asked.name);
                 let mut new = Definitions::default();
                 of(&mut new).insert(asked.name, asked.body);
                 control.define(new, DefineOptions { prune: false, ..asked.query }).await.map(Json)
@@ -137,9 +153,10 @@ impl Catalog {
         self.add(
             Method::DELETE,
             &one,
-            &format!("Delete a {word}"),
-            move |control: Control, asked: Asked<Nothing, Nothing>| async move {
-                let outcome = control.delete(kind, &asked.name).await;
+            &format!("Delete a {word}; it heeds If-Match"),
+            move |mut control: Control, asked: Asked<DeleteOptions, Nothing>| async move {
+                control.conditions.set_subject(kind, &asked.name);
+                let outcome = control.delete(kind, &asked.name, asked.query.dry_run).await;
                 control.refusable("delete", &format!("{} {}", kind.word(), asked.name), outcome).await.map(Json)
             },
         );
@@ -210,10 +227,14 @@ impl Catalog {
         let define = async |it: Control, asked: Asked<DefineOptions, Definitions>| {
             it.define(asked.body, asked.query).await.map(Json)
         };
-        self.add(Method::POST, "/v1/define", "Store definitions, all or nothing", define);
-        self.get("export", "All definitions, without passwords", async |it: Control, _: Nothing| {
-            it.definitions().await
-        });
+        self.add(
+            Method::POST,
+            "/v1/define",
+            "Store definitions, all or nothing; with If-None-Match: *, only new ones",
+            define,
+        );
+        let export = async |it: Control, _: Asked<Nothing, Nothing>| it.definitions().await.map(Tagged);
+        self.add(Method::GET, "/v1/export", "All definitions, without passwords", export);
         self.get("schema", "The JSON Schema of the definitions file", async |_, _: Nothing| {
             Ok(json_schema().to_value())
         });

@@ -101,8 +101,8 @@ impl Control {
             });
             Ok(())
         };
-        let (edit, _) = self.command(name, begin).await?;
-        finish(edit, Goal::SwitchedOver(guard), &[]).await
+        let (edit, ids) = self.command(name, begin).await?;
+        finish(edit, Goal::SwitchedOver(guard), &ids).await
     }
 
     /// Returns once none is under way. Several of these may run at once.
@@ -129,7 +129,7 @@ impl Control {
             let Some(next) = steps::next(own, &overview) else { continue };
             let mut edit = self.edit().await?;
             if edit.plan.switchovers == overview.plan.switchovers {
-                steps::enter(&mut edit, own.clone(), next, overview.now).await?;
+                steps::enter(&mut edit, own.clone(), next, &overview).await?;
                 edit.commit().await?;
             }
         }

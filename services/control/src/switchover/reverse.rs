@@ -49,7 +49,13 @@ fn opposite(
     let destinations = vec![own.source.clone()];
     all.subscriptions.insert(
         name.clone(),
-        Subscription { source: destination.into(), destinations, load: LoadMode::Auto, ..own.clone() },
+        Subscription {
+            source: destination.into(),
+            destinations,
+            load: LoadMode::Auto,
+            new_objects: None,
+            ..own.clone()
+        },
     );
     Ok((all, (name, own.source.clone())))
 }
@@ -90,7 +96,7 @@ fn mark(edit: &mut Edit, own: &Switchover, from: Step, to: Step) -> bool {
     edit.plan.switchovers.iter_mut().find(is_it).map(|earlier| earlier.step = to).is_some()
 }
 
-/// It is paused, and starts without a load.
+/// It is paused and dormant, and starts without a load.
 pub(crate) fn define(edit: &mut Edit, own: &Switchover) -> Result<(), String> {
     let (all, (subscription, destination)) =
         opposite(&edit.definitions, &edit.plan, &own.subscription, &own.destination)?;
@@ -103,7 +109,7 @@ pub(crate) fn define(edit: &mut Edit, own: &Switchover) -> Result<(), String> {
         .iter_mut()
         .filter(|it| !it.ending && (&it.subscription, &it.destination) == (&subscription, &destination))
     {
-        (stream.orders.paused, stream.orders.reverses) = (true, true);
+        (stream.orders.paused, stream.orders.reverses, stream.orders.is_dormant) = (true, true, true);
     }
     Ok(())
 }

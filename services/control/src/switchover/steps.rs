@@ -2,7 +2,6 @@
 
 use millrace_model::{
     api::State,
-    report::Phase,
     switchover::{Step, Switchover},
 };
 use millrace_postgres::switchover::{REFRESH_VIEWS, allow_writes_sql};
@@ -20,6 +19,12 @@ use crate::{
 /// How long after its deadline a job still waits for what is already decided, in microseconds.
 const GRACE: i64 = 5_000_000;
 
+/// The application waits for the command to return. So once the destination takes writes, the rest is waited for only
+/// until the source has been blocked for this long, in microseconds.
+const LONGEST_PAUSE: i64 = 700_000;
+/// The same from when the stream is told to end, which the way back has to wait for.
+const RETIRING_PATIENCE: i64 = 500_000;
+
 /// With why, for undoing.
 pub(crate) type Next = (Step, Option<String>);
 
@@ -36,20 +41,28 @@ fn views<'a>(own: &Switchover, overview: &'a Overview) -> [Option<View<'a>>; 2] 
 /// The stream that the present step waits for.
 fn awaited<'a>(own: &Switchover, overview: &'a Overview) -> Option<View<'a>> {
     let [forward, back] = views(own, overview);
-    if matches!(own.step, Step::Preparing | Step::Reversing) { back } else { forward }
+    if matches!(own.step, Step::Preparing | Step::Waking | Step::Reversing) { back } else { forward }
 }
 
 pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
     let (view, has_reverse) = (awaited(own, overview), own.reverse.is_some());
     let guard = view.as_ref().and_then(|view| view.capture.report.guards.get(&own.guard).copied());
     let has_passed = view.as_ref().is_some_and(|view| view.is_caught_up(own.marker));
+    let is_set_up = view.as_ref().is_some_and(|View { capture, .. }| {
+        capture.report.marker >= own.marker && capture.report.unpublished_tables == 0
+    });
+    // The way back is paused until the switchover that has made it is through.
+    let is_way_back = matches!(own.step, Step::Preparing | Step::Waking)
+        || overview.plan.switchovers.iter().any(|earlier| {
+            earlier.step == Step::Retiring && earlier.reverse.as_ref().is_some_and(|(a, b)| own.is_of(a, b))
+        });
     if own.can_be_undone() {
         let why = match &view {
             None => Some("its stream has been removed".to_owned()),
             Some(view) if view.state().needs_a_person() || view.findings(true).next().is_some() => {
                 Some(described(view))
             }
-            Some(view) if view.state() == State::Paused && own.step != Step::Preparing => Some(described(view)),
+            Some(view) if view.state() == State::Paused && !is_way_back => Some(described(view)),
             Some(view) if let Some(finding) = view.left_out() => {
                 Some(format!("{finding} Or exclude it from the subscription."))
             }
@@ -61,16 +74,19 @@ pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
         }
     }
     let step = match own.step {
-        Step::CatchingUp if has_passed => Step::Blocking,
+        Step::CatchingUp if has_passed && has_reverse => Step::Preparing,
+        Step::CatchingUp if has_passed => Step::Arming,
+        Step::Preparing if is_set_up => Step::Arming,
+        Step::Arming if has_passed => Step::Blocking,
         Step::Blocking if guard == Some(true) => Step::Draining,
         Step::Draining if has_passed => {
             if has_reverse {
-                Step::Preparing
+                Step::Waking
             } else {
                 Step::Opening
             }
         }
-        Step::Preparing if view.as_ref().is_some_and(|view| view.capture.report.marker >= own.marker) => Step::Opening,
+        Step::Waking if is_set_up => Step::Opening,
         Step::Opening if has_passed || view.is_none() => Step::Retiring,
         // What the opposite stream writes must not come back.
         Step::Retiring if view.as_ref().is_none_or(|view| view.stream.target_cleared) => {
@@ -81,6 +97,7 @@ pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
             }
         }
         Step::Reversing if has_passed || view.as_ref().is_none_or(|view| view.state().needs_a_person()) => Step::Done,
+        Step::Reversing if own.blocked_at.is_some_and(|since| overview.now > since + LONGEST_PAUSE) => Step::Done,
         Step::Undoing if guard == Some(false) || view.is_none() => Step::Undone,
         _ => return None,
     };
@@ -99,13 +116,25 @@ fn store(edit: &mut Edit, own: &Switchover) {
         .for_each(|stored| *stored = own.clone());
 }
 
-pub(crate) async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Next, now: i64) -> Result<(), Error> {
+pub(crate) async fn enter(
+    edit: &mut Edit,
+    mut own: Switchover,
+    (step, why): Next,
+    overview: &Overview,
+) -> Result<(), Error> {
+    let now = overview.now;
     let (left, forward) = (std::mem::replace(&mut own.step, step), edit.plan.stream(&own.stream).cloned());
     own.why = why;
     store(edit, &own);
     match step {
+        Step::Arming => own.marker = marker_for(&mut edit.plan, forward),
         Step::Blocking => own.blocked_at = Some(now),
         Step::Draining | Step::Opening => {
+            let capture = forward.as_ref().and_then(|stream| overview.capture.get(&stream.capture));
+            if let Some(at) = capture.and_then(|capture| capture.report.blocked_at).filter(|_| step == Step::Draining) {
+                // Capture's clock may differ.
+                own.blocked_at = own.blocked_at.max(Some(at.min(now)));
+            }
             let sql = if step == Step::Draining { REFRESH_VIEWS.to_owned() } else { allow_writes_sql(&own.stream) };
             if forward.is_some() {
                 edit.add_passthrough(std::slice::from_ref(&own.stream), &sql).await?;
@@ -119,14 +148,23 @@ pub(crate) async fn enter(edit: &mut Edit, mut own: Switchover, (step, why): Nex
             }
             Err(why) => (own.step, own.why) = (Step::Undoing, Some(why)),
         },
-        Step::Undoing if left == Step::Preparing => reverse::withdraw(edit, &own),
-        Step::Retiring => _ = derive_plan(&edit.definitions, &mut edit.plan),
-        Step::Reversing => {
+        Step::Undoing => {
+            own.blocked_at.take_if(|_| left == Step::Blocking && forward.is_some());
+            reverse::withdraw(edit, &own);
+        }
+        Step::Retiring => {
+            own.ended_at = Some(now);
+            derive_plan(&edit.definitions, &mut edit.plan);
+        }
+        Step::Waking | Step::Reversing => {
             let back = opposite(&own, &edit.plan).cloned();
             for stream in
                 edit.plan.streams.iter_mut().filter(|stream| back.as_ref().is_some_and(|back| back.id == stream.id))
             {
-                (stream.orders.paused, stream.revision) = (false, edit.plan.revision);
+                stream.orders.is_dormant = false;
+                if step == Step::Reversing {
+                    (stream.orders.paused, stream.revision) = (false, edit.plan.revision);
+                }
             }
             own.marker = marker_for(&mut edit.plan, back);
         }
@@ -150,10 +188,12 @@ pub(crate) fn standing(own: &Switchover, overview: &Overview) -> Standing {
     };
     let waiting = awaited(own, overview).map(|view| format!("; {}", described(&view))).unwrap_or_default();
     match own.step {
-        Step::Done | Step::Revived => Standing::Reached(
-            back.filter(|back| back.state().needs_a_person() || back.apply.report.phase != Phase::Live)
-                .map(|back| described(&back)),
-        ),
+        Step::Done | Step::Revived => {
+            Standing::Reached(back.filter(|back| back.state().needs_a_person()).map(|back| described(&back)))
+        }
+        Step::Retiring if own.ended_at.is_some_and(|since| overview.now > since + RETIRING_PATIENCE) => {
+            Standing::Reached(Some(format!("{name} is still ending; `millrace status` shows what for")))
+        }
         Step::Undone if forward.is_none() && own.blocked_at.is_some() => Standing::Stopped(undone(&format!(
             "If the source still refuses writes, run DROP FUNCTION millrace.{} CASCADE there.",
             own.guard

@@ -7,11 +7,9 @@ use millrace_rules::sort_out_held;
 use wildmatch::WildMatch;
 
 use super::{Lane, Routing, reach};
-use crate::shaping::Followed;
-use crate::slicing::masker;
 use crate::{
-    shaping::{Shaper, carry_bindings, failure, follow},
-    slicing::{Occasion, keeping, renew, resubscribed, slicer},
+    shaping::{Followed, Shaper, carry_bindings, failure, follow},
+    slicing::{Occasion, keeping, masker, renew, resubscribed, slicer},
 };
 
 impl Routing {

@@ -63,6 +63,8 @@ BEGIN
         _new text COLLATE "C" := CASE WHEN TG_OP <> ''DELETE'' THEN %2$s END;
         _base jsonb; _kept jsonb; _row record;
     BEGIN
+        -- In a restored dump, the table has another id.
+        IF TG_RELID <> %7$s THEN RETURN NULL; END IF;
         IF _key IS DISTINCT FROM _new THEN
             IF _key IS NOT NULL THEN %3$s %4$s END IF;
             IF _new IS NULL THEN RETURN NULL; END IF;
@@ -73,14 +75,22 @@ BEGIN
     END', millrace.peer_key(target, 'OLD'), millrace.peer_key(target, 'NEW'), '_row := OLD; _kept := ' || counters || ';', upsert,
         '_row := NEW; _kept := NULL; _base := ' || counters || ';',
         ARRAY(SELECT atttypid FROM pg_attribute JOIN pg_index ON indrelid = attrelid AND indisprimary
-              WHERE attrelid = target AND (attnum = ANY (indkey) OR attname = ANY (counted)) ORDER BY attnum)) END;
+              WHERE attrelid = target AND (attnum = ANY (indkey) OR attname = ANY (counted)) ORDER BY attnum), target) END;
 END $millrace$;
 
 -- A truncate could not be ordered against others' writes, so it is first done as deletes. These fire no other trigger.
 CREATE OR REPLACE FUNCTION millrace.peer_truncate() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER :pinned
-SET session_replication_role = replica SET row_security = off AS $millrace$
+SET row_security = off AS $millrace$
+DECLARE
+    replication_role text := current_setting('session_replication_role');
 BEGIN
+    -- A restored dump has no slot. As a clause of this function, the setting would let only a superuser restore one.
+    IF NOT EXISTS (SELECT FROM millrace.peer JOIN pg_replication_slots ON slot_name = objects AND database = current_database()) THEN
+        RETURN NULL;
+    END IF;
+    SET LOCAL session_replication_role = replica;
     EXECUTE format('DELETE FROM ONLY %s', TG_RELID::regclass);
+    PERFORM set_config('session_replication_role', replication_role, true);
     RETURN NULL;
 END $millrace$;
 
@@ -150,6 +160,8 @@ DECLARE
 BEGIN
     SELECT seqstart, seqmin, seqmax, seqincrement * CASE seqincrement % :step WHEN 0 THEN 1 ELSE :step END AS increment
     INTO it FROM pg_sequence WHERE seqrelid = target;
+    INSERT INTO millrace.increments SELECT target, seqincrement FROM pg_sequence WHERE seqrelid = target AND seqincrement <> it.increment
+    ON CONFLICT (sequence) DO UPDATE SET increment = excluded.increment;
     EXECUTE format('ALTER SEQUENCE %s INCREMENT %s', target::regclass, it.increment);
     EXECUTE format('SELECT last_value + millrace.peer_offset(last_value, $1)::numeric * ($1 / :step) AS value,
         is_called OR last_value <> $2 AS is_used FROM %s', target::regclass) INTO state USING it.increment, it.seqstart;

@@ -22,7 +22,7 @@ use crate::{
     Explain,
     connect::{Connection, rows, run},
     error::{INSUFFICIENT_PRIVILEGE, LOCK_NOT_AVAILABLE},
-    sql::{LOCK_SCHEMA, TABLE_VERSION, literal, oids},
+    sql::{LOCK_SCHEMA, SET_PRIVILEGES, TABLE_VERSION, literal, oids},
 };
 
 /// Set in the sessions that apply other members' changes, which bring their own versions.
@@ -38,7 +38,7 @@ const REVOKE: &str = "
             FROM (SELECT 'TABLE', oid::regclass::text, relname, relnamespace, relowner, relacl FROM pg_class
                   UNION ALL SELECT 'FUNCTION', oid::regprocedure::text, proname, pronamespace, proowner, coalesce(proacl, acldefault('f', proowner)) FROM pg_proc
             ) AS own (word, name, bare, home, owner, privileges), aclexplode(privileges)
-            WHERE home = 'millrace'::regnamespace AND starts_with(bare, 'peer') AND grantee <> owner
+            WHERE home = 'millrace'::regnamespace AND starts_with(bare, 'peer') AND grantee NOT IN (owner, 'pg_database_owner'::regrole)
         LOOP EXECUTE statement; END LOOP;
     END $$";
 
@@ -126,7 +126,7 @@ impl Source {
         let (terms, publication) = (terms(membership, selection), quote_identifier(&self.objects));
         let is_it = |found: &Found| (&*found.group_id, found.member) == (membership.group.as_str(), membership.member);
         let sql = match self.membership().await? {
-            _ if !self.has_current_triggers().await? => {
+            _ if !self.has_triggers_for_peers().await? => {
                 let why = "a member needs Millrace's event triggers. Have an administrator run what `millrace triggers` prints";
                 return Ok(Enlisting::Refused(why.into()));
             }
@@ -145,7 +145,7 @@ impl Source {
             }
             Some(_) => format!("{}; {REVOKE}; UPDATE millrace.peer SET terms = {terms}", functions()),
             None => format!(
-                "{LOCK_SCHEMA}; {}; {}; {REVOKE}; INSERT INTO millrace.peer VALUES ({}, {}, {}, {}, {terms}, {})",
+                "{LOCK_SCHEMA}; {}; {}; {REVOKE}; {SET_PRIVILEGES}; INSERT INTO millrace.peer VALUES ({}, {}, {}, {}, {terms}, {})",
                 include_str!("tables.sql"),
                 functions(),
                 literal(&self.objects),
@@ -212,12 +212,14 @@ impl Source {
         run(&mut self.connection, &drop_functions(orphans)).await.doing(DOING).map(|()| Outcome::Done)
     }
 
-    /// Takes off what this capture has set up for a group. Sequences keep their steps. Safe to repeat, which `Busy` asks for.
+    /// Takes off what this capture has set up for a group. Safe to repeat, which `Busy` asks for.
     pub async fn discharge(&mut self) -> Result<Outcome> {
-        match self.membership().await? {
-            Some(found) if found.objects == self.objects => self.discharge_any().await,
-            _ => Ok(Outcome::Done),
+        if self.membership().await?.is_some_and(|found| found.objects == self.objects)
+            && let busy @ Outcome::Busy(_) = self.discharge_any().await?
+        {
+            return Ok(busy);
         }
+        self.restore_increments().await
     }
 
     async fn discharge_any(&mut self) -> Result<Outcome> {

@@ -354,6 +354,9 @@ SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
         FROM (VALUES (false, base_acl, acl), (true, acl, base_acl)) AS side (held, these, those), aclexplode(nullif(these, '{}')) entry
         WHERE NOT EXISTS (SELECT FROM aclexplode(nullif(those, '{}')) other
             WHERE (other.grantee, other.privilege_type, other.is_grantable) = (entry.grantee, entry.privilege_type, entry.is_grantable))) END,
+    'original', CASE kind
+        WHEN 'table' THEN (SELECT jsonb_build_object('identity', identity, 'index_name', index_name) FROM millrace.replica_identities WHERE relation = id)
+        WHEN 'sequence' THEN (SELECT jsonb_build_object('increment', increment) FROM millrace.increments WHERE sequence = id) END,
     'columns_used', CASE WHEN kind NOT IN ('column', 'table') THEN (SELECT jsonb_agg(DISTINCT ARRAY[d.refobjid::int8, d.refobjsubid])
         FROM (VALUES (class, id), (lifted_class, lifted_id)) AS needer (class, id)
         JOIN pg_depend d ON d.classid = needer.class AND d.objid = needer.id AND d.refobjsubid > 0) END,

@@ -69,6 +69,7 @@ pub(super) async fn describe(
         has_large_objects: selection.covers_database() && text(connection, large_objects).await? == "true",
         database: text(connection, "SELECT current_database()::text").await?,
         exact: false,
+        roles: scalar(connection, "SELECT ARRAY(SELECT rolname::text FROM pg_roles ORDER BY 1)").await?,
     };
     Ok((description, text(connection, include_str!("fingerprint.sql")).await?))
 }

@@ -9,13 +9,14 @@ use serde_json::json;
 
 use super::describe_sql;
 use crate::{
-    Explain,
+    Explain, SET_PRIVILEGES,
     connect::run,
     create_schema,
     error::INSUFFICIENT_PRIVILEGE,
     source::{
         Source,
         layout::{HAS_VIRTUAL_COLUMN, IS_PUBLISHED_IN_PART, has_usable_key, identified},
+        originals::{ORIGINAL_IDENTITY, must_give_way},
         teardown::OURS,
     },
     sql::literal,
@@ -25,22 +26,26 @@ use crate::{
 pub(in crate::source) const ROUTES_LOCK: &str = "7883951835302617958";
 
 const FUNCTIONS: &str =
-    "millrace.follow_schema, millrace.describe, millrace.touched, millrace.release, millrace.publish,
+    "millrace.describe, millrace.touched, millrace.release, millrace.take_back, millrace.give_way, millrace.publish,
     millrace.captures, millrace.is_own, millrace.note, millrace.seal";
 
-/// The triggers go with their function. The owner of the schema may drop both.
 pub(in crate::source) fn drop_triggers_sql() -> String {
-    format!("DROP FUNCTION IF EXISTS {FUNCTIONS} CASCADE; DROP TABLE IF EXISTS millrace.trigger_secret")
+    include_str!("drop_triggers.sql").trim_end().replace(":functions", FUNCTIONS)
 }
 
 /// Raised whenever the SQL changes, so that capture replaces what is older.
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
+const FIRST_VERSION_FOR_PEERS: u32 = 2;
 
 /// What an administrator runs at a source. It can be run again, before or after capture has started.
 pub fn triggers_sql() -> String {
     let changed = "concat_ws(' ', CASE kind WHEN 'place' THEN 'pg_class'::regclass::oid ELSE class END, id, greatest(part, 0)) = ANY (named_keys)
         AND (kind <> 'table' OR named_keys[1] = 'comment') OR EXISTS (SELECT FROM unnest(writers) writer WHERE millrace.is_own(writer))";
     let body = include_str!("triggers.sql")
+        .replace(":drop_triggers", &drop_triggers_sql())
+        .replace(":must_give_way", &must_give_way())
+        .replace(":original_identity", ORIGINAL_IDENTITY)
+        .replace(":version", &VERSION.to_string())
         .replace(":identified", &identified())
         .replace(":has_virtual_column", HAS_VIRTUAL_COLUMN)
         .replace(":is_published_in_part", IS_PUBLISHED_IN_PART)
@@ -49,7 +54,7 @@ pub fn triggers_sql() -> String {
         .replace(":functions", FUNCTIONS)
         .replace(":routes_lock", ROUTES_LOCK)
         .replace(":describe", &describe_sql("root_classes, root_ids", changed));
-    format!("{};\n\n{};\nCOMMENT ON FUNCTION millrace.follow_schema IS '{VERSION}'", create_schema(), body.trim_end())
+    format!("{};\n{SET_PRIVILEGES};\n\n{}", create_schema(), body.trim_end())
 }
 
 impl Source {
@@ -65,13 +70,17 @@ impl Source {
         Ok(self.triggers_version().await?.is_some())
     }
 
-    pub(in crate::source) async fn has_current_triggers(&mut self) -> Result<bool> {
-        Ok(self.triggers_version().await? >= Some(VERSION))
+    pub(in crate::source) async fn has_triggers_for_peers(&mut self) -> Result<bool> {
+        Ok(self.triggers_version().await? >= Some(FIRST_VERSION_FOR_PEERS))
+    }
+
+    pub async fn has_outdated_triggers(&mut self) -> Result<bool> {
+        Ok(self.triggers_version().await?.is_some_and(|version| version < VERSION))
     }
 
     /// Creates or updates the event triggers, if this role may.
     pub async fn install_triggers(&mut self) -> Result<()> {
-        if self.has_current_triggers().await? {
+        if self.triggers_version().await? >= Some(VERSION) {
             return Ok(());
         }
         match run(&mut self.connection, &triggers_sql()).await {

@@ -1,9 +1,10 @@
+:drop_triggers;
+
 -- What the triggers learn on the way is kept in a setting that ends with the transaction. Anyone can write to
 -- a setting, so it counts only with its seal. A table would bring serializable transactions into conflict.
+-- The secret is a materialized view, because pg_dump neither copies the rows of one nor needs the right to read them.
+CREATE MATERIALIZED VIEW millrace.trigger_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
 DO $$ DECLARE grantee text; BEGIN
-    IF pg_catalog.to_regclass('millrace.trigger_secret') IS NULL THEN
-        CREATE TABLE millrace.trigger_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
-    END IF;
     FOR grantee IN SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
         FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a WHERE c.oid = 'millrace.trigger_secret'::regclass AND a.grantee <> c.relowner
     LOOP EXECUTE 'REVOKE ALL ON millrace.trigger_secret FROM ' || grantee; END LOOP;
@@ -32,9 +33,11 @@ BEGIN
 END $millrace$;
 
 -- The captures at this database. Each keeps its subscriptions' patterns as the comment on its signal table.
-CREATE OR REPLACE FUNCTION millrace.captures() RETURNS TABLE (id oid, objects name, owner oid, selections jsonb) LANGUAGE plpgsql AS $millrace$
+-- One without a slot is not live: this is a copy of the source, or its log is lost.
+CREATE OR REPLACE FUNCTION millrace.captures() RETURNS TABLE (id oid, objects name, owner oid, selections jsonb, is_live boolean)
+LANGUAGE plpgsql AS $millrace$
 BEGIN
-    RETURN QUERY SELECT p.oid, pubname, pubowner, description::jsonb
+    RETURN QUERY SELECT p.oid, pubname, pubowner, description::jsonb, EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = pubname AND database = current_database())
     FROM pg_publication p JOIN pg_class c ON relname = pubname AND relnamespace = 'millrace'::regnamespace
     JOIN pg_description ON objoid = c.oid AND classoid = 'pg_class'::regclass AND objsubid = 0 WHERE pubname ~ :ours;
 END $millrace$;
@@ -48,12 +51,15 @@ DECLARE
 BEGIN
     -- A rule may need whole old rows.
     SELECT count(*) > 0 AS selects, coalesce(bool_or(needs_full), false) AS needs_full INTO wish FROM jsonb_array_elements(capture.selections) selection, LATERAL (
+        WITH RECURSIVE family (id) AS (SELECT target UNION SELECT inhparent FROM family JOIN pg_inherits ON inhrelid = id)
         SELECT bool_or(list = 'full') AS needs_full
         FROM jsonb_each(selection) AS lists (list, patterns), jsonb_array_elements(patterns) pattern,
-            (SELECT target UNION SELECT pg_partition_ancestors(target)) AS family (id), pg_identify_object_as_address('pg_class'::regclass, id, 0)
+            family, pg_identify_object_as_address('pg_class'::regclass, id, 0)
         WHERE object_names[1] LIKE pattern ->> 0 AND object_names[2] LIKE pattern ->> 1
+            -- A rule reaches all heirs, and a selection only partitions.
+            AND (list = 'full' OR id = target OR (SELECT relispartition FROM pg_class WHERE oid = target))
         HAVING bool_or(list = 'tables') AND NOT bool_or(list = 'exclude')) AS matched;
-    IF NOT wish.needs_full AND EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
+    IF capture.is_live AND NOT wish.needs_full AND EXISTS (SELECT FROM pg_index WHERE indrelid = target AND indisprimary AND millrace.is_own(xmin))
         AND (SELECT relreplident = 'f' AND :has_usable_primary_key FROM pg_class c WHERE c.oid = target)
         -- So may another publication's row filter.
         AND NOT EXISTS (SELECT FROM pg_publication_rel r WHERE to_jsonb(r) ->> 'prqual' IS NOT NULL
@@ -66,11 +72,11 @@ BEGIN
     END IF;
     SELECT relreplident, :identified AS identified, :has_virtual_column OR :is_published_in_part AS refuses_full,
         EXISTS (SELECT FROM pg_publication_rel WHERE prrelid = c.oid AND prpubid = capture.id) AS published,
-        pg_has_role(capture.owner, relowner, 'USAGE') AND wish.selects AS wanted
+        pg_has_role(capture.owner, relowner, 'USAGE') AND wish.selects AND capture.is_live AS wanted
     INTO it FROM pg_class c WHERE c.oid = target AND relkind = 'r' AND relpersistence = 'p';
     IF NOT FOUND OR NOT (it.published OR it.wanted) THEN
         RETURN NULL;
-    ELSIF NOT it.identified AND it.refuses_full THEN
+    ELSIF NOT it.identified AND (it.refuses_full OR NOT capture.is_live) THEN
         IF it.published THEN
             EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', capture.objects, target::regclass);
         END IF;
@@ -90,26 +96,69 @@ EXCEPTION WHEN OTHERS THEN
     RETURN NULL;
 END $millrace$;
 
+-- Puts back the identities under which someone's publication refuses updates. Null stands for all tables.
+CREATE OR REPLACE FUNCTION millrace.give_way(tables oid[]) RETURNS void LANGUAGE plpgsql AS $millrace$
+DECLARE
+    it record;
+BEGIN
+    FOR it IN SELECT r.relation, :original_identity AS original FROM millrace.replica_identities r JOIN pg_class c ON c.oid = r.relation
+        WHERE CASE WHEN relreplident = 'f' AND (tables IS NULL OR c.oid = ANY (tables)) THEN :must_give_way END
+    LOOP
+        BEGIN
+            DELETE FROM millrace.replica_identities WHERE relation = it.relation;
+            EXECUTE format('ALTER TABLE ONLY %s REPLICA IDENTITY %s', it.relation, it.original);
+        -- Capture does it at its next look.
+        EXCEPTION WHEN lock_not_available THEN NULL;
+        END;
+    END LOOP;
+END $millrace$;
+
 -- For a published table PostgreSQL refuses SET UNLOGGED, and SET EXPRESSION on a virtual column. It says
 -- beforehand only what was typed. So this takes out the tables that may be meant, and returns them, so that
 -- those that stay logged are put back.
+-- ALTER PUBLICATION would wait for any open transaction that has created a table, which could deadlock the application.
+-- So a superuser moves the catalog's row itself.
 CREATE OR REPLACE FUNCTION millrace.release(statement text) RETURNS jsonb LANGUAGE plpgsql SET lock_timeout = '30s' AS $millrace$
 DECLARE
     part text := '(?:"(?:[^"]|"")+"|[[:alpha:]_][[:alnum:]_$]*)';
     meant record;
     released jsonb := '[]';
+    entry oid;
 BEGIN
-    FOR meant IN SELECT DISTINCT c.oid, objects
+    FOR meant IN SELECT DISTINCT c.oid, objects, prpubid
         FROM regexp_matches(statement, format('alter\s+table\s+(?:if\s+exists\s+)?(?:only\s+)?(%1$s(?:\s*\.\s*%1$s)?)[^;]*set\s+(unlogged|expression)', part), 'gi') typed,
             parse_ident(typed[1]) name, pg_class c JOIN pg_namespace n ON n.oid = relnamespace
             JOIN pg_publication_rel ON prrelid = c.oid JOIN millrace.captures() ON id = prpubid
         WHERE relname = name[cardinality(name)]::name AND (cardinality(name) = 1 OR nspname = name[1]) AND nspname <> 'millrace'
             AND pg_has_role(session_user, relowner, 'MEMBER') AND (lower(typed[2]) = 'unlogged' OR :has_virtual_column)
     LOOP
-        EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', meant.objects, meant.oid::regclass);
-        released := released || jsonb_build_object('id', meant.oid::int8, 'publication', meant.objects);
+        IF has_table_privilege('pg_publication_rel', 'DELETE') THEN
+            DELETE FROM pg_publication_rel WHERE prrelid = meant.oid AND prpubid = meant.prpubid RETURNING oid INTO entry;
+            CONTINUE WHEN NOT FOUND;
+        ELSE
+            EXECUTE format('ALTER PUBLICATION %I DROP TABLE ONLY %s', meant.objects, meant.oid::regclass);
+        END IF;
+        released := released || jsonb_build_object('id', meant.oid::int8, 'publication', meant.objects, 'entry', entry::int8);
     END LOOP;
     RETURN released;
+END $millrace$;
+
+-- After the command, publishes the released tables that are still logged.
+CREATE OR REPLACE FUNCTION millrace.take_back(released jsonb) RETURNS void LANGUAGE plpgsql AS $millrace$
+DECLARE
+    it record;
+BEGIN
+    FOR it IN SELECT own.*, relpersistence = 'p' AS is_logged
+        FROM jsonb_to_recordset(released) AS own (id oid, publication text, entry oid) LEFT JOIN pg_class c ON c.oid = id
+    LOOP
+        IF it.entry IS NULL AND it.is_logged THEN
+            EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', it.publication, it.id::regclass);
+        ELSIF it.is_logged THEN
+            INSERT INTO pg_publication_rel (oid, prpubid, prrelid) SELECT it.entry, oid, it.id FROM pg_publication WHERE pubname = it.publication;
+        ELSIF it.entry IS NOT NULL THEN
+            DELETE FROM pg_depend WHERE classid = 'pg_publication_rel'::regclass AND objid = it.entry;
+        END IF;
+    END LOOP;
 END $millrace$;
 
 -- The objects to describe after a command: those that it names, and those that it may have changed without saying.
@@ -149,7 +198,8 @@ BEGIN
     ), heir (id, moved) AS (
         SELECT id, false FROM root WHERE class = 'pg_class'::regclass
         -- A pattern may match a partition by its parent's name or place.
-        UNION SELECT inhrelid, moved OR tag = 'ALTER TABLE' AND relkind = 'p' AND c.cmin::text::int8 >= since AND millrace.is_own(c.xmin)
+        UNION SELECT inhrelid, moved OR tag = 'ALTER TABLE'
+            AND (relkind = 'p' AND c.cmin::text::int8 >= since AND millrace.is_own(c.xmin) OR relkind = 'r' AND statement ~* 'inherit|rename|schema')
         FROM heir JOIN pg_class c ON c.oid = heir.id JOIN pg_inherits ON inhparent = heir.id
     )
     SELECT array_agg(class), array_agg(id) INTO classes, ids FROM (
@@ -182,7 +232,7 @@ EXCEPTION WHEN SQLSTATE 'MR000' THEN
 END $millrace$;
 
 -- Runs around each command. No error leaves it: if a change cannot be described, the signal says that there was one.
-CREATE OR REPLACE FUNCTION millrace.follow_schema() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
+CREATE OR REPLACE FUNCTION millrace._millrace_follow_schema() RETURNS event_trigger LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET lock_timeout = '100ms' SET jit = off SET enable_seqscan = off SET max_parallel_workers_per_gather = 0
 SET plan_cache_mode = force_generic_plan SET client_min_messages = warning SET row_security = off SET quote_all_identifiers = off
 SET standard_conforming_strings = on SET DateStyle = 'ISO, MDY' SET IntervalStyle = postgres SET TimeZone = UTC SET extra_float_digits = 3
@@ -195,14 +245,17 @@ DECLARE
     capture record;
     named record;
     roots record;
-    released record;
+    
     target oid;
     moves jsonb := '[]';
     signal jsonb;
     place tid;
     command cid;
 BEGIN
-    IF tg_tag ~ 'PUBLICATION|SUBSCRIPTION' OR NOT EXISTS (SELECT FROM millrace.captures()) OR current_setting('millrace.caller', true) = 'member'
+    -- The schema may have been dropped, and be someone else's now.
+    IF NOT EXISTS (SELECT FROM pg_proc WHERE oid = to_regprocedure('millrace.captures()') AND pg_get_userbyid(proowner) = current_user) THEN
+        RETURN;
+    ELSIF tg_tag ~ 'SUBSCRIPTION' OR NOT EXISTS (SELECT FROM millrace.captures()) OR current_setting('millrace.caller', true) = 'member'
         AND EXISTS (SELECT FROM millrace.captures() WHERE pg_has_role(session_user, owner, 'MEMBER'))
     THEN
         RETURN;
@@ -211,6 +264,11 @@ BEGIN
         noted := substr(sealed, 65);
     END IF;
     IF noted ? 'busy' THEN
+        RETURN;
+    ELSIF tg_tag ~ 'PUBLICATION' THEN
+        IF publishes AND tg_event = 'ddl_command_end' THEN
+            PERFORM millrace.give_way(NULL);
+        END IF;
         RETURN;
     ELSIF tg_tag = 'ALTER TABLE' THEN
         GET DIAGNOSTICS statement = PG_CONTEXT;
@@ -255,11 +313,9 @@ BEGIN
         RETURN;
     END IF;
     PERFORM millrace.note('{"busy": true}');
-    FOR released IN SELECT c.oid::regclass AS name, publication
-        FROM jsonb_to_recordset(noted -> 'released') AS it (id oid, publication text) JOIN pg_class c ON c.oid = id AND relpersistence = 'p'
-    LOOP
-        EXECUTE format('ALTER PUBLICATION %I ADD TABLE ONLY %s', released.publication, released.name);
-    END LOOP;
+    IF noted ? 'released' THEN
+        PERFORM millrace.take_back(noted -> 'released');
+    END IF;
     signal := jsonb_strip_nulls(jsonb_build_object('command', tg_tag, 'dropped', noted -> 'dropped', 'rewritten', noted -> 'rewritten',
         'recast', noted -> 'recast', 'is_setup', nullif(NOT publishes, false), 'is_local', nullif(current_setting('millrace.only_here', true) = 'on', false)));
     SELECT NULL::oid[] AS classes, NULL::oid[] AS ids INTO roots;
@@ -273,7 +329,10 @@ BEGIN
             -- It is now the user's own choice.
             DELETE FROM millrace.replica_identities USING pg_class c WHERE c.oid = relation AND relation = ANY (named.ids) AND relreplident = 'f';
         END IF;
-        IF publishes AND to_regclass('millrace.peer') IS NOT NULL THEN
+        IF publishes AND tg_tag = 'ALTER TABLE' THEN
+            PERFORM millrace.give_way(coalesce(roots.ids, '{}'));
+        END IF;
+        IF publishes AND to_regclass('millrace.peer') IS NOT NULL AND EXISTS (SELECT FROM millrace.captures() WHERE is_live) THEN
             PERFORM millrace.peer_enlist(ARRAY(SELECT id FROM unnest(roots.classes, roots.ids) AS root (class, id) WHERE class = 'pg_class'::regclass
                 UNION SELECT jsonb_path_query(noted, '$.dropped[*] ? (@.key[2] > 0).key[1]')::int8::oid));
             PERFORM millrace.peer_note_rewrites(ARRAY(SELECT id::oid FROM jsonb_array_elements_text(noted -> 'rewritten') id
@@ -302,7 +361,7 @@ BEGIN
         signal := signal || jsonb_build_object('undescribed', SQLERRM);
     END;
 
-    FOR capture IN SELECT * FROM millrace.captures() LOOP
+    FOR capture IN SELECT * FROM millrace.captures() WHERE is_live LOOP
         EXECUTE format('INSERT INTO millrace.%I (signal) VALUES ($1) RETURNING ctid, cmin', capture.objects) INTO place, command
         USING jsonb_build_object('schema', signal || (
             WITH moved AS (SELECT id, move FROM jsonb_to_recordset(moves) AS it (publication oid, id int8, move text) WHERE publication = capture.id)
@@ -314,19 +373,36 @@ BEGIN
                     SELECT jsonb_path_query(signal, '$.objects[*].detail.table.table.id')::int8::oid))))))::text;
         EXECUTE format('DELETE FROM millrace.%I WHERE ctid = $1', capture.objects) USING place;
     END LOOP;
-    PERFORM millrace.note(jsonb_build_object('since', command::text));
+    PERFORM millrace.note(jsonb_strip_nulls(jsonb_build_object('since', command::text)));
 EXCEPTION WHEN OTHERS THEN
     RAISE WARNING 'Millrace could not record this schema change: %', SQLERRM USING HINT = 'Run millrace load to bring its destinations in line.';
 END $millrace$;
 
+COMMENT ON FUNCTION millrace._millrace_follow_schema IS ':version';
 REVOKE ALL ON FUNCTION :functions FROM PUBLIC;
+
+-- Lets Millrace's role drop all this with its last subscription.
+CREATE OR REPLACE FUNCTION millrace.retire_triggers() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $millrace$
+BEGIN
+    IF has_schema_privilege(session_user, 'millrace', 'CREATE') AND NOT EXISTS (SELECT FROM pg_publication WHERE pubname ~ :ours) THEN
+        :drop_triggers;
+    END IF;
+END $millrace$;
 
 -- Their names put them before others' triggers, which may run commands of their own.
 DO $$ DECLARE event text; BEGIN
     SET LOCAL client_min_messages = warning;
     FOREACH event IN ARRAY ARRAY['ddl_command_start', 'table_rewrite', 'sql_drop', 'ddl_command_end'] LOOP
-        EXECUTE pg_catalog.format('DROP EVENT TRIGGER IF EXISTS _millrace_%1$s;
-            CREATE EVENT TRIGGER _millrace_%1$s ON %1$s %2$s EXECUTE FUNCTION millrace.follow_schema();
+        EXECUTE pg_catalog.format('CREATE EVENT TRIGGER _millrace_%1$s ON %1$s %2$s EXECUTE FUNCTION millrace._millrace_follow_schema();
             ALTER EVENT TRIGGER _millrace_%1$s ENABLE ALWAYS', event, CASE event WHEN 'ddl_command_start' THEN 'WHEN TAG IN (''ALTER TABLE'')' END);
     END LOOP;
+    -- Only a superuser could restore a dump with event triggers, and in the copy they would go on working. pg_dump leaves
+    -- out the members of an extension. Their function leaves the schema millrace, or dropping that would cascade to plpgsql.
+    IF pg_catalog.current_setting('is_superuser')::boolean THEN
+        ALTER FUNCTION millrace._millrace_follow_schema SET SCHEMA pg_catalog;
+        ALTER EXTENSION plpgsql ADD FUNCTION pg_catalog._millrace_follow_schema;
+        FOR event IN SELECT evtname FROM pg_catalog.pg_event_trigger WHERE pg_catalog.starts_with(evtname, '_millrace_') LOOP
+            EXECUTE pg_catalog.format('ALTER EXTENSION plpgsql ADD EVENT TRIGGER %I', event);
+        END LOOP;
+    END IF;
 END $$

@@ -162,7 +162,10 @@ impl Uploader {
         );
         let mut rows = self.session.query(&sql).await;
         if rows.as_ref().is_err_and(DbError::is_missing_table) {
-            self.session.query(&format!("ROLLBACK; {}; {CREATE_TABLE}", create_schema())).await.doing(DOING)?;
+            self.session
+                .query(&format!("ROLLBACK; {}; {CREATE_TABLE}; {}", create_schema(), crate::SET_PRIVILEGES))
+                .await
+                .doing(DOING)?;
             rows = self.session.query(&sql).await;
         }
         Ok(rows.doing(DOING)?.concat().into_iter().flatten().find_map(|text| text.parse().ok()).unwrap_or_default())

@@ -39,11 +39,16 @@ impl Target {
         let query = format!(
             "SELECT current_user AS role, rolsuper AS superuser, rolsuper OR rolbypassrls AS bypasses_row_security, {} AS replica,
                 (SELECT json_object_agg(rolname, pg_has_role(oid, 'USAGE')) FROM pg_roles) AS roles,
-                ARRAY(SELECT rolname::text FROM pg_roles WHERE pg_has_role(oid, current_user, 'MEMBER')) || ARRAY[{}]::text[] AS trusted
+                ARRAY(SELECT rolname::text FROM pg_roles WHERE pg_has_role(oid, current_user, 'MEMBER')) || ARRAY[{}]::text[] AS trusted,
+                ARRAY(SELECT DISTINCT jsonb_build_object('class', defaclobjtype, 'role', grantee.rolname,
+                        'schema', (SELECT nspname FROM pg_namespace WHERE oid = defaclnamespace))
+                    FROM pg_default_acl, aclexplode(defaclacl) a LEFT JOIN pg_roles grantee ON grantee.oid = a.grantee
+                    WHERE pg_get_userbyid(defaclrole) = current_user AND a.grantee <> defaclrole
+                        AND NOT EXISTS (SELECT FROM millrace.done_roles WHERE stream = {} AND grantee.rolname <> ALL (names) AND names <> '{{}}')
+                ) AS default_grantees
              FROM pg_roles WHERE rolname = current_user",
             self.replica,
-            list(self.stream.trusted_owners.iter().map(|role| literal(role)), ", ")
-        );
+            list(self.stream.trusted_owners.iter().map(|role| literal(role)), ", "), literal(self.stream.id.as_str()));
         let found = self.text_rows(&as_json(&query)).await.and_then(|rows| from_json(&rows.concat().concat()));
         let share = self.stream.origin.clone().map(|origin| Share { stream: self.stream.id.to_string(), origin });
         Ok(Powers { share, ..found.doing("read the destination's roles")?.pop().unwrap_or_default() })
@@ -89,6 +94,7 @@ impl Target {
         position: Position,
     ) -> Result<Altered> {
         self.begin_schema_work().await?;
+        self.save_source_roles(&description.roles).await?;
         let mut known = Known::default();
         self.fetch(&mut known, &["true".into()]).await?;
         // A restored source may have given the same ids to other objects.

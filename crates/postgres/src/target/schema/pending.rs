@@ -56,7 +56,7 @@ impl Target {
         // A constraint locks its table against all other work, and an index does not.
         let (indexes, constraints): (Vec<Key>, _) =
             keys.into_iter().partition(|key| known.object(*key).is_some_and(|it| it.kind == Kind::Index));
-        let mut notes = self.create_pending(constraints).await?;
+        let mut notes = self.create_between_readers(constraints).await?;
         let mut helpers = self.helpers(indexes.len().min(self.stream.agents).saturating_sub(1)).await;
         let count = helpers.len() + 1;
         let build = async |(first, builder): (usize, &mut Target)| {
@@ -70,6 +70,18 @@ impl Target {
         notes.extend(try_join_all(work).await?.concat());
         self.analyze(&name.sql()).await?;
         Ok(notes)
+    }
+
+    /// A fault would interrupt the other tables' loads, so a reader is first given some time to end.
+    async fn create_between_readers(&mut self, keys: Vec<Key>) -> Result<Vec<String>> {
+        let mut tries = 0..20;
+        loop {
+            match self.lock_watch().guard(self.create_pending(keys.clone())).await {
+                Err(fault) if fault.is_lock_wait && tries.next().is_some() => self.abort_transaction().await?,
+                outcome => return outcome,
+            }
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
     }
 
     async fn become_builder(&mut self) -> Result<()> {

@@ -22,6 +22,9 @@ pub(in crate::target) const CREATE_TABLE: &str = "
             stream text, key text, whole text, name text NOT NULL, state text NOT NULL, record text NOT NULL, PRIMARY KEY (stream, key));
         CREATE INDEX ON millrace.done_objects (stream, whole);
         CREATE INDEX ON millrace.done_objects (stream, state);
+    END IF;
+    IF pg_catalog.to_regclass('millrace.done_roles') IS NULL THEN
+        CREATE TABLE millrace.done_roles (stream text PRIMARY KEY, names text[] NOT NULL);
     END IF; END $$";
 
 /// They are part of nothing, but every new object has to be held against them.
@@ -138,6 +141,15 @@ impl Target {
             self.text_rows(&sql).await.doing(DOING)?;
         }
         Ok(())
+    }
+
+    pub(super) async fn save_source_roles(&self, roles: &[String]) -> Result<()> {
+        let sql = format!(
+            "INSERT INTO millrace.done_roles VALUES ({}, ARRAY[{}]::text[]) ON CONFLICT (stream) DO UPDATE SET names = excluded.names",
+            literal(self.stream.id.as_str()),
+            list(roles.iter().map(|role| literal(role)), ", ")
+        );
+        self.text_rows(&sql).await.map(drop).doing(DOING)
     }
 
     /// Returns whether any object was pending.

@@ -3,7 +3,11 @@
 use millrace_model::{Fault, Result, printable};
 
 use super::plan::{Statement, Step, Treatment};
-use crate::{Explain, error::DbError, target::Target};
+use crate::{
+    Explain,
+    error::DbError,
+    target::{Target, locks::LAST_RESORT},
+};
 
 /// The remedy for a statement that the destination refuses.
 pub(super) const BY_HAND: &str = "Remove that cause at the destination, or make the change there by hand.";
@@ -60,7 +64,11 @@ impl Target {
                 continue;
             }
             let execute = async {
-                self.client.batch_execute(sql).await.map_err(|error| statement_fault(&error.into(), sql, BY_HAND))
+                let refused = |error: tokio_postgres::Error| statement_fault(&error.into(), sql, BY_HAND);
+                let limited = format!("{LAST_RESORT}; {sql}\n; SET LOCAL lock_timeout = 0");
+                // A builder waits for the stream's own writes, and a member's transaction has a limit of its own.
+                let is_limited = !self.is_builder && self.stream.link.is_none();
+                self.client.batch_execute(if is_limited { &limited } else { sql }).await.map_err(refused)
             };
             tracing::debug!("{}: {:?}: {}", self.stream.name, step.treatment, printable(&shown(sql)));
             run.count += 1;

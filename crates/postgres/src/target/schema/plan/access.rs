@@ -28,14 +28,42 @@ pub(crate) struct Powers {
     pub roles: BTreeMap<String, bool>,
     /// The roles that have nothing to gain from its rights, and those that the user vouches for.
     pub trusted: Vec<String>,
+    /// Those to whom the destination grants its new objects. A role that the source lacks is the destination's own
+    /// affair, and is not among them.
+    pub default_grantees: Vec<DefaultGrantee>,
     #[serde(skip)]
     pub share: Option<Share>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(crate) struct DefaultGrantee {
+    /// As in `pg_default_acl.defaclobjtype`.
+    class: char,
+    /// `None` stands for all schemas, and for `PUBLIC`.
+    schema: Option<String>,
+    role: Option<String>,
+}
+
+/// The class of default privileges that an object gets, as the catalog and as SQL have it.
+fn default_class(kind: Kind) -> Option<(char, &'static str)> {
+    Some(match kind {
+        Kind::Table | Kind::View | Kind::MaterializedView => ('r', "TABLES"),
+        Kind::Sequence => ('S', "SEQUENCES"),
+        Kind::Function => ('f', "ROUTINES"),
+        Kind::Type | Kind::Domain | Kind::Composite => ('T', "TYPES"),
+        Kind::Schema => ('n', "SCHEMAS"),
+        _ => return None,
+    })
 }
 
 impl Powers {
     pub(crate) fn trusts(&self, role: &str) -> bool {
         self.trusted.iter().any(|trusted| trusted == role || trusted == "*")
     }
+}
+
+fn grantee_sql(grantee: &Grantee) -> String {
+    if let Grantee::Role(role) = grantee { quote_identifier(role) } else { "PUBLIC".into() }
 }
 
 fn acts_as_owner(object: &Object) -> bool {
@@ -116,6 +144,7 @@ impl Writer<'_> {
             }
             _ => return Vec::new(),
         };
+        let unasked = if before.is_none() { self.default_grantees(after) } else { Vec::new() };
         let whole = if after.kind == Kind::Column { self.known.whole(after).unwrap_or(after) } else { after };
         let is_harmless =
             whole.kind == Kind::View && whole.owner.as_ref().is_none_or(|owner| self.powers.trusts(owner));
@@ -130,11 +159,15 @@ impl Writer<'_> {
             let granted =
                 self.default_grants(after).into_iter().chain(before.into_iter().flat_map(|it| it.grants.clone()));
             let grantees: Vec<_> = granted.filter(|grant| matches!(grant.grantee, Grantee::Role(_))).collect();
-            let grantees =
-                grantees.iter().filter_map(|grant| self.grantee(&grant.grantee, after)).chain(["PUBLIC".into()]);
+            let grantees = grantees
+                .iter()
+                .filter_map(|grant| self.grantee(&grant.grantee, after))
+                .chain(["PUBLIC".into()])
+                .chain(unasked.iter().map(grantee_sql));
             return vec![Statement::new(format!("REVOKE ALL ON {on} FROM {}", list(grantees, ", ")))];
         }
-        let had = before.map_or_else(|| self.default_grants(after), |before| before.grants.clone());
+        let mut had = before.map_or_else(|| self.default_grants(after), |before| before.grants.clone());
+        had.retain(|grant| !unasked.contains(&grant.grantee));
         let undone = had.iter().filter(|grant| !after.grants.contains(grant)).map(|grant| (grant, !grant.held));
         let done = after.grants.iter().filter(|grant| !had.contains(grant)).map(|grant| (grant, grant.held));
         let mut changes: Vec<(&Grant, bool)> = undone.chain(done).collect();
@@ -143,6 +176,10 @@ impl Writer<'_> {
             .retain(|(grant, _)| !matches!(&grant.grantee, Grantee::Role(role) if Some(role) == after.owner.as_ref()));
         changes.sort_by_key(|(_, give)| *give);
         let mut statements = Vec::new();
+        if !unasked.is_empty() {
+            let grantees = list(unasked.iter().map(grantee_sql), ", ");
+            statements.push(Statement::new(format!("REVOKE ALL ON {on} FROM {grantees}")).optional());
+        }
         for (Grant { grantee, privilege, grantable, .. }, give) in changes {
             let Some(grantee) = self.grantee(grantee, after) else { continue };
             statements.push(
@@ -159,16 +196,23 @@ impl Writer<'_> {
         statements
     }
 
+    /// Those whom the destination's default privileges let at a new object, whatever the source allows them.
+    fn default_grantees(&self, object: &Object) -> Vec<Grantee> {
+        // The schema public is never new, and everybody may use a new function or type unless the source says otherwise.
+        let class = default_class(object.kind).filter(|_| !(object.kind == Kind::Schema && object.name == "public"));
+        let applies = |default: &&DefaultGrantee| {
+            class.is_some_and(|(class, _)| class == default.class)
+                && default.schema.as_ref().is_none_or(|schema| schema == self.known.schema_name(object))
+                && (default.role.is_some() || !matches!(default.class, 'f' | 'T'))
+                && (default.role.is_none() || default.role != object.owner)
+        };
+        let defaults = self.powers.default_grantees.iter().filter(applies);
+        defaults.map(|default| default.role.clone().map_or(Grantee::Public, Grantee::Role)).collect()
+    }
+
     /// What a new object gets from the default privileges that this stream has set for Millrace's own role.
     fn default_grants(&self, object: &Object) -> Vec<Grant> {
-        let class = match object.kind {
-            Kind::Table | Kind::View | Kind::MaterializedView => "TABLES",
-            Kind::Sequence => "SEQUENCES",
-            Kind::Function => "ROUTINES",
-            Kind::Type | Kind::Domain | Kind::Composite => "TYPES",
-            Kind::Schema => "SCHEMAS",
-            _ => return Vec::new(),
-        };
+        let Some((_, class)) = default_class(object.kind) else { return Vec::new() };
         let schema_id = |object: &Object| object.schema.as_ref().map(|schema| schema.id);
         let defaults =
             self.known.default_grants().filter(|record| record.state == State::Present).map(|record| &record.object);
