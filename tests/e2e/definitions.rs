@@ -22,7 +22,9 @@ fn a_dry_run_shows_what_would_change_at_the_source_and_changes_nothing() {
     pair.millrace.define(&pair.definitions(), &[]).expect(0, &shown);
     pair.converges();
     pair.millrace.define(&pair.definitions(), &[]).expect(0, &["No definition changes"]);
-    pair.millrace.define("", &["--prune"]).expect(0, &["- subscription mirror", "- source source"]);
+    pair.millrace
+        .define("destinations.void.url = 'null:'", &["--prune"])
+        .expect(0, &["- subscription mirror", "- source source"]);
     assert_eq!(traces(&pair.source), "");
 }
 

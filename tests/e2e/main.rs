@@ -34,6 +34,7 @@ mod random;
 mod removal;
 mod restores;
 mod rules;
+mod safety;
 mod schema;
 mod schema_random;
 mod schema_rules;

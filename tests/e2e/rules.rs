@@ -54,7 +54,8 @@ fn a_table_arrives_in_its_rules_shape_and_the_rule_follows_renames() {
          CREATE TABLE orders (id serial PRIMARY KEY, email text REFERENCES customer (email), region text, total numeric(8, 2), secret text DEFAULT 'hush');
          CREATE INDEX ON orders (total); CREATE VIEW shown AS TABLE orders;
          INSERT INTO customer VALUES (1, E'ann\\t@example.com', 'EU'); INSERT INTO orders VALUES (1, E'ann\\t@example.com', 'EU', 10), (2, NULL, 'US', 5)",
-        "mask_key = '${secret:mask}'
+        "new_objects = 'send'
+         mask_key = '${secret:mask}'
          rules.customer.mask = ['email']
          rules.orders = { use = 'european', target = 'sales.order', columns = ['id', 'email', 'total'], rename = { total = 'net' }, computed = { gross = 'total * 1.2' }, mask = ['email'] }
          [rule_sets.european]
@@ -332,7 +333,7 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
         ));
         text += &format!(
             "sources.{name}.url = '{}'\nsubscriptions.{name} = {{ source = '{name}', destinations = ['report'], source_column = 'origin', \
-             mask_key = 'pepper', rules.customer.use = 'private' }}\n",
+             mask_key = 'pepper', new_objects = 'send', rules.customer.use = 'private' }}\n",
             source.url()
         );
     }

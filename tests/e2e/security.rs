@@ -168,7 +168,7 @@ fn the_main_job_behind_tls_and_logins_with_no_superuser() {
     ]);
     assert_says(&output(curl.arg(format!("https://{address}/v1/status")).current_dir(&folder)), &["403"]);
 
-    pair.millrace.define("", &["--prune"]).expect(0, &[]);
+    pair.millrace.define("destinations.void.url = 'null:'", &["--prune"]).expect(0, &[]);
     until("all is cleared away", || [kafka.topics("millrace."), kafka.topics("_millrace.")].concat().is_empty());
     assert_eq!(crate::removal::traces(&pair.source), "");
     let said = pair.millrace.log() + &shown + &store.dump();

@@ -12,6 +12,9 @@ const CERTIFICATES: &str = "
     for name in ca stranger; do openssl req -x509 $key -subj /CN=$name -keyout $name.key -out $name.crt; done
     openssl req $key -subj /CN=localhost -keyout data/server.key | openssl x509 -req -CA ca.crt -CAkey ca.key -set_serial 1 -out data/server.crt
     openssl req $key -subj /CN=secured -keyout client.key | openssl x509 -req -CA ca.crt -CAkey ca.key -set_serial 2 -out client.crt
+    printf '[ca]\\ndefault_ca=own\\n[own]\\ndatabase=index\\ndefault_md=sha256\\ndefault_crl_days=9\\n' > ca.cnf; : > index
+    authority='openssl ca -config ca.cnf -cert ca.crt -keyfile ca.key'
+    $authority -gencrl -out empty.crl; $authority -revoke data/server.crt; $authority -gencrl -out revoked.crl
     cat stranger.crt ca.crt > bundle.crt; chmod a+r ./*.crt; chown --reference=data data/server.*";
 
 fn url(database: &Database, user: &str, host: &str, query: &str) -> String {
@@ -52,6 +55,8 @@ fn sslmode_and_certificates() {
         ("either", "localhost", "sslmode=verify-full&sslrootcert=./ca.crt", true),
         ("either", "localhost", "sslmode=verify-full&sslrootcert=./stranger.crt", false),
         ("secured", "localhost", "sslmode=require", false),
+        ("either", "localhost", "sslmode=verify-full&sslrootcert=./ca.crt&sslcrl=./empty.crl", true),
+        ("either", "localhost", "sslmode=verify-full&sslrootcert=./ca.crt&sslcrl=./revoked.crl", false),
     ] {
         let url = url(source, user, host, query);
         let psql =
@@ -60,7 +65,18 @@ fn sslmode_and_certificates() {
         assert_eq!((psql.status.success(), millrace.code == 0), (connects, connects), "{url}: {millrace:?}");
     }
 
-    let strictest = "sslmode=verify-full&sslrootcert=./bundle.crt&sslcert=./client.crt&sslkey=./client.key";
+    let mut cautious = deployment();
+    let verified = url(source, "either", "localhost", "sslmode=verify-full&sslrootcert=./ca.crt");
+    for (methods, code) in [("md5", 3), ("!scram-sha-256", 3), ("scram-sha-256", 0)] {
+        cautious.set("PGREQUIREAUTH", methods);
+        cautious.run(&["detach", &verified]).expect(code, &[]);
+    }
+    cautious.run(&["detach", &source.url()]).expect(3, &["login method is none"]);
+    std::fs::create_dir(cautious.folder().join(".postgresql")).unwrap();
+    cautious.write(".postgresql/root.crl", std::fs::read(server.0.folder.join("revoked.crl")).unwrap());
+    cautious.run(&["detach", &verified]).expect(3, &["revoked"]);
+
+    let strictest = "sslmode=verify-full&require_auth=scram-sha-256&sslrootcert=./bundle.crt&sslcert=./client.crt&sslkey=./client.key";
     pair.millrace.mirror(
         &url(source, "secured", "localhost", strictest),
         &url(&pair.target, "secured", "localhost", strictest),

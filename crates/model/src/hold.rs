@@ -27,7 +27,8 @@ pub enum Hold {
 pub struct Holding {
     /// From capture: what operators have accepted.
     pub accepted: BTreeSet<ColumnId>,
-    /// From capture: the source is a topic, whose tables all become known one by one, so none counts as new.
+    /// From capture: the source is a topic, whose tables all become known one by one. Only one that a mistyped
+    /// rule may have missed is held.
     pub is_open_ended: bool,
     /// The router has had the tables that the subscription began with.
     pub has_baseline: bool,

@@ -1,6 +1,6 @@
 //! Ties a subscription's rules to one table.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use millrace_model::{
     TableRef,
@@ -29,7 +29,9 @@ pub fn bind(
         (Some(old), Some(new)) => Some(new.under(&old)),
         (old, new) => old.or(new),
     };
-    if rule.is_none() && !shaping.binds_all() {
+    // An heir may have a rule by a name that its parent once had, which only the router knows.
+    let may_inherit = table.parents().next().is_some() && shaping.touches_rows();
+    if rule.is_none() && !shaping.binds_all() && !may_inherit {
         return None;
     }
     let rule = rule.unwrap_or_default();
@@ -58,6 +60,38 @@ pub fn rebind(binding: &Binding, mut columns: Vec<BoundColumn>) -> Arc<Binding> 
         column.is_held = binding.hold != Hold::Nothing && earlier.is_none_or(|earlier| earlier.is_held);
     }
     Arc::new(Binding { columns, ..binding.clone() })
+}
+
+/// Gives each heir the old names by which rules know its parents and their columns. Without that, a partition that is
+/// created after its parent has been renamed would escape the parent's rule.
+pub(crate) fn inherit_old_names(shaping: &Shaping, tables: &mut [TableRef]) {
+    let has_old_names = |table: &TableRef, binding: &Binding| {
+        let known_as = &binding.bound_as;
+        known_as.name != table.name
+            || known_as.parents().any(|name| table.parents().all(|now| now != name))
+            || binding.columns.iter().any(|column| column.known_as.is_some())
+    };
+    let renamed = tables.iter().filter_map(|table| Some((table, table.binding.clone()?)));
+    let renamed: BTreeMap<_, _> = renamed
+        .filter(|(table, binding)| has_old_names(table, binding))
+        .map(|(table, binding)| (table.name.clone(), binding))
+        .collect();
+    for table in tables {
+        let parents: Vec<_> = table.parents().filter_map(|name| renamed.get(name)).collect();
+        for parent in parents {
+            let Some(mut own) = table.binding.as_deref().cloned() else { continue };
+            for name in parent.bound_as.parents().chain([&parent.bound_as.name]) {
+                if own.bound_as.parents().all(|known| known != name) {
+                    own.bound_as.inherits.push(name.clone());
+                }
+            }
+            for column in own.columns.iter_mut().filter(|column| column.known_as.is_none()) {
+                column.known_as =
+                    parent.columns.iter().find(|it| it.name == column.name).and_then(|it| it.known_as.clone());
+            }
+            table.binding = bind(shaping, table, own.columns.clone(), Some(&own));
+        }
+    }
 }
 
 /// A table's columns among `objects`, in order.

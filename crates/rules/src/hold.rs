@@ -16,11 +16,11 @@ use millrace_model::{
     schema::{Key, Object},
 };
 
-use crate::{bind, layout::find};
+use crate::{bind, bind::inherit_old_names, layout::find};
 
 /// Marks a table that the route has not had before.
 pub fn hold_new_table(route: &Route, table: &mut TableRef) {
-    let holds = route.shaping.holds_new_objects() && route.holding.has_baseline && !route.holding.is_open_ended;
+    let holds = route.shaping.holds_new_objects() && route.holding.has_baseline;
     if let Some(binding) = table.binding.as_mut().filter(|_| holds).map(Arc::make_mut) {
         binding.hold = Hold::Table;
         binding.columns.iter_mut().for_each(|column| column.is_held = true);
@@ -47,6 +47,16 @@ fn named_by_rule(Binding { rule, columns, .. }: &Binding) -> BTreeSet<i32> {
     found.chain(columns.iter().filter(|column| rule.mask.contains(&column.name))).map(|column| column.number).collect()
 }
 
+/// Whether it has a column that is masked by a rule which has matched no table so far, and so may be mistyped.
+fn may_be_meant_by_unmatched_rule(route: &Route, table: &TableRef) -> bool {
+    let is_unmasked = |name: &String| {
+        columns_of(table).any(|column| column.name == *name)
+            && table.rule().is_none_or(|rule| !rule.mask.contains(name))
+    };
+    let mut rules = route.shaping.rules.iter().filter(|(_, rule)| rule.mask.iter().any(is_unmasked));
+    rules.any(|(pattern, _)| !route.tables.iter().any(|table| pattern.matches(table)))
+}
+
 /// The table with all marks lifted that may be. `None` if none may.
 fn released(route: &Route, table: &TableRef, by_name: &BTreeMap<&TableName, &TableRef>) -> Option<TableRef> {
     let mut binding = Binding::clone(table.binding.as_ref()?);
@@ -54,12 +64,14 @@ fn released(route: &Route, table: &TableRef, by_name: &BTreeMap<&TableName, &Tab
     let parents = table.parents().filter_map(|name| by_name.get(name)).filter(|parent| hold_of(parent) != Hold::Table);
     let mut namesakes: Option<BTreeSet<String>> = parents.map(|parent| flowing_names(parent)).reduce(|a, b| &a | &b);
     if binding.hold == Hold::Table {
-        if let Some(pattern) = route.shaping.rules.keys().find(|pattern| pattern.names(&table.name)) {
-            let all = || binding.columns.iter().map(|column| column.name.clone()).collect();
+        let all = || binding.columns.iter().map(|column| column.name.clone()).collect();
+        if route.holding.is_open_ended && !may_be_meant_by_unmatched_rule(route, table) {
+            namesakes = Some(all());
+        } else if let Some(pattern) = route.shaping.rules.keys().find(|pattern| pattern.names(&table.name)) {
             let known = route.holding.named_columns.get(pattern).cloned().unwrap_or_else(all);
             namesakes.get_or_insert_default().extend(known);
         }
-        if namesakes.is_none() && !is_accepted(WHOLE_TABLE) && !route.holding.is_open_ended {
+        if namesakes.is_none() && !is_accepted(WHOLE_TABLE) {
             return None;
         }
         // Its rule goes by the names that it has now.
@@ -81,8 +93,8 @@ fn flows(table: &TableRef) -> bool {
         && (has_own_key || columns_of(table).all(|column| !(column.is_held && column.meaning.in_key)))
 }
 
-/// `route.tables` has all selected tables. Lifts the marks that may be lifted, and moves the tables that do not flow
-/// to `route.holding`.
+/// `route.tables` has all selected tables. Lifts the marks that may be lifted, passes parents' rules on to their heirs,
+/// and moves the tables that do not flow to `route.holding`.
 pub fn sort_out_held(route: &mut Route) {
     let is_marked = |table: &TableRef| hold_of(table) == Hold::Table || columns_of(table).any(|column| column.is_held);
     // What is released in a parent reaches its heirs in the next round.
@@ -97,6 +109,7 @@ pub fn sort_out_held(route: &mut Route) {
             route.tables[at] = table;
         }
     }
+    inherit_old_names(&route.shaping, &mut route.tables);
     route.holding.tables = route.tables.extract_if(.., |table| !flows(table)).collect();
 
     let Route { shaping, holding, tables, .. } = route;

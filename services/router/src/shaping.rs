@@ -126,8 +126,8 @@ pub(crate) struct Shaper {
     masker: Option<Masker>,
     compiled: HashMap<u32, RowShaper>,
     consolidator: Option<Consolidator>,
-    /// A table without a rule is bound only so that its new columns can be held back.
-    binds_only_to_hold: bool,
+    /// The changes of a table that is bound, but has neither a rule nor held columns, go through as they are.
+    passes_unruled: bool,
     /// The tables whose rule has failed in the open transaction, which is said once.
     failed: Vec<u32>,
     pub tally: Tally,
@@ -139,7 +139,7 @@ impl Shaper {
             masker,
             compiled: HashMap::default(),
             consolidator: Consolidator::new(route.shaping.consolidate),
-            binds_only_to_hold: !route.shaping.shapes_all(),
+            passes_unruled: !route.shaping.shapes_all(),
             failed: Vec::new(),
             tally: Tally::default(),
         }
@@ -180,7 +180,7 @@ impl Shaper {
             Entry::Occupied(entry) if Arc::ptr_eq(&entry.get().input, change.shape) => entry.into_mut(),
             entry => entry.insert_entry(RowShaper::new(table, binding, change.shape, self.masker.as_ref())?).into_mut(),
         };
-        if self.binds_only_to_hold && !shaper.drops_columns() && binding.rule == Rule::default() {
+        if self.passes_unruled && !shaper.drops_columns() && binding.rule == Rule::default() {
             emit(change);
             return Ok(());
         }

@@ -17,7 +17,7 @@ const TYPES: &str = include_str!("types.sql");
 const CHANGES: &str = include_str!("changes.sql");
 
 /// Its topic is named after its source, whose server may be any.
-fn topic(source: &Database) -> String {
+pub(crate) fn topic(source: &Database) -> String {
     format!("t{}{}", source.server.0.port, source.name)
 }
 
@@ -31,7 +31,7 @@ fn definitions(source: &Database, keys: &str, more: &str) -> String {
     )
 }
 
-fn publishing(setup: &str, keys: &str, more: &str) -> Pair {
+pub(crate) fn publishing(setup: &str, keys: &str, more: &str) -> Pair {
     let mut pair = Pair::new(setup);
     pair.millrace.serve(&pair.target, &definitions(&pair.source, keys, more), &[]);
     pair.millrace.wait();
@@ -57,7 +57,7 @@ fn messages(source: &Database) -> Vec<Value> {
 }
 
 /// The files of a destination `file:NAME`, in order.
-fn files(millrace: &Deployment, name: &str) -> Vec<String> {
+pub(crate) fn files(millrace: &Deployment, name: &str) -> Vec<String> {
     let entries =
         millrace.folder().join("millrace-files").join(name).read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut paths: Vec<_> = entries.filter(|path| path.is_file()).collect();

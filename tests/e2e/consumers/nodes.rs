@@ -145,3 +145,15 @@ fn any_program_can_write_the_format_and_its_repeats_gaps_and_mistakes_are_seen()
     millrace.wait();
     assert_eq!(b.sql("SELECT id FROM plain ORDER BY id"), "5\n7");
 }
+
+#[test]
+fn a_table_that_a_mistyped_mask_may_have_missed_is_held_until_the_rule_is_corrected() {
+    let first =
+        publishing(&format!("{ITEMS} CREATE TABLE plain (id int PRIMARY KEY); INSERT INTO plain VALUES (1)"), "", "");
+    let (second, b, text) = downstream(&topic(&first.source), "", ", mask_key = 'key', rules.itme.mask = ['label']");
+    second.try_wait(&[]).expect(0, &["public.item is held back"]);
+    assert_eq!(rows(&b), "plain|(1)");
+    second.define(&text.replace("itme", "item"), &[]).expect(0, &[]);
+    second.wait();
+    assert_eq!(b.sql("SELECT count(*), min(length(label)) FROM item"), "5|64");
+}

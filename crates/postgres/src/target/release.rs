@@ -37,7 +37,7 @@ const LACKING: &str = "
 const MADE_DEFERRABLE: &str = "
     SELECT format('ALTER TABLE %s ALTER CONSTRAINT %I NOT DEFERRABLE', c.oid::regclass, conname)
     FROM :records JOIN pg_constraint ON conrelid = c.oid AND conname = o.name
-    WHERE state = 'present' AND object ->> 'kind' = 'foreign_key' AND object #>> '{detail,constraint,timing}' !~ '^DEFERRABLE'
+    WHERE state IN ('present', 'pending', 'outdated') AND object ->> 'kind' = 'foreign_key' AND object #>> '{detail,constraint,timing}' !~ '^DEFERRABLE'
         AND condeferrable AND NOT condeferred AND conparentid = 0 AND NOT :replica";
 
 /// What Millrace has changed at the source has been copied, together with what it was before.

@@ -18,7 +18,7 @@ WITH RECURSIVE node (class, id) AS (
                 WHEN 'pg_class'::regclass THEN d.deptype IN ('a', 'i') AND (SELECT relkind FROM pg_class WHERE oid = d.objid) IN ('i', 'I', 'S', 'c')
                 WHEN 'pg_constraint'::regclass THEN d.deptype = 'a' OR (SELECT contype FROM pg_constraint WHERE oid = d.objid) = 'f'
                 WHEN 'pg_trigger'::regclass THEN d.deptype IN ('a', 'i')
-                    AND NOT starts_with((SELECT tgname FROM pg_trigger WHERE oid = d.objid), '_millrace_peer_')
+                    AND (SELECT tgname FROM pg_trigger WHERE oid = d.objid) !~ '^(_millrace_peer_|millrace_switched_)'
                 ELSE d.deptype IN ('a', 'i') AND d.classid = ANY ('{pg_attrdef,pg_policy,pg_rewrite,pg_statistic_ext}'::regclass[]) END
         UNION ALL
         SELECT named.* FROM pg_proc p, LATERAL (:mentioned) AS named WHERE node.class = 'pg_proc'::regclass AND p.oid = node.id
@@ -314,7 +314,6 @@ WITH RECURSIVE node (class, id) AS (
         regexp_replace(pg_get_triggerdef(t.oid), '^CREATE TRIGGER', 'CREATE OR REPLACE TRIGGER'), NULL, NULL, NULL, NULL,
         jsonb_build_object('firing', tgenabled), ARRAY[t.xmin], NULL, NULL, NULL
     FROM own JOIN pg_trigger t ON own.class = 'pg_trigger'::regclass AND t.oid = own.id WHERE NOT tgisinternal AND tgparentid = 0
-        AND NOT starts_with(tgname, 'millrace_switched_')
 
     UNION ALL
     SELECT own.class, w.oid, 0, 'rule', ARRAY['pg_class'::regclass::oid, ev_class], NULL, rulename, NULL,

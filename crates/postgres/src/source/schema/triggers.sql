@@ -245,7 +245,6 @@ DECLARE
     capture record;
     named record;
     roots record;
-    
     target oid;
     moves jsonb := '[]';
     signal jsonb;

@@ -1,0 +1,48 @@
+//! A switchover that has to wait blocks no writes meanwhile.
+
+use millrace_rig::until;
+
+use crate::{ITEMS, Pair, deployment, private_server};
+
+/// Writes to `item` for as long as a switchover tries, which then times out for this reason.
+fn times_out_without_blocking(pair: &Pair, options: &[&str], reason: &str) {
+    std::thread::scope(|scope| {
+        let switching =
+            scope.spawn(|| pair.millrace.run(&[&["switchover", "mirror", "--timeout", "5"], options].concat()));
+        until("it has ended", || {
+            pair.source.sql("UPDATE item SET label = random() WHERE id = 1");
+            switching.is_finished()
+        });
+        switching.join().unwrap().expect(1, &["timed out", reason]);
+    });
+}
+
+#[test]
+fn neither_an_open_write_at_the_new_server_nor_a_long_writer_blocks_the_source() {
+    let [old, new] = [private_server(), private_server()];
+    let pair = Pair { millrace: deployment(), source: old.database(), target: new.database() };
+    pair.source.sql(&format!("{ITEMS} CREATE TABLE slow (id int PRIMARY KEY)"));
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+
+    let mut elsewhere = new.existing("postgres").session();
+    elsewhere.sql("BEGIN; CREATE TABLE unrelated (n int)");
+    times_out_without_blocking(&pair, &["--reverse"], "transactions that are writing");
+    drop(elsewhere);
+
+    let mut writer = pair.source.session();
+    writer.sql("BEGIN; INSERT INTO slow VALUES (1)");
+    times_out_without_blocking(&pair, &[], "public.slow");
+    writer.sql("COMMIT");
+
+    pair.millrace.ok(&["switchover", "mirror", "--reverse"]);
+    pair.target.sql("INSERT INTO slow VALUES (2)");
+    pair.millrace.wait();
+    pair.source.assert_equals(&pair.target);
+    assert!(pair.millrace.conflicts().is_empty());
+
+    // A backup of the old source takes writes wherever it is restored.
+    let copy = old.database();
+    copy.sql(&pair.source.dump());
+    assert_eq!(copy.sql("INSERT INTO slow VALUES (3) RETURNING id"), "3");
+}
