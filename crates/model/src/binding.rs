@@ -140,6 +140,9 @@ pub struct Binding {
     pub mask_key: Option<Secret>,
     /// The table as it was called when it first had a rule.
     pub bound_as: TableRef,
+    /// The names that it has had since, as far as they had rules of their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later_names: Vec<TableName>,
     pub columns: Vec<BoundColumn>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub hold: Hold,
@@ -172,6 +175,12 @@ impl BoundColumn {
 }
 
 impl Binding {
+    /// The table under each name by which rules know it, the first one first.
+    pub fn former_selves(&self) -> impl Iterator<Item = TableRef> {
+        let later = self.later_names.iter().map(|name| TableRef::named(self.bound_as.id, name.clone()));
+        [self.bound_as.clone()].into_iter().chain(later)
+    }
+
     /// False for one that only looks out for new columns.
     pub fn has_effect(&self) -> bool {
         self.rule != Rule::default() || self.columns.iter().any(|column| column.is_held)

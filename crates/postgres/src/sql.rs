@@ -62,7 +62,7 @@ pub(crate) fn end_sessions_before(work: &str, epoch: u64) -> String {
         "SELECT pg_catalog.pg_terminate_backend(pid) FROM pg_catalog.pg_stat_activity
          WHERE pg_catalog.split_part(application_name, ' ', 1) = {}
            AND pg_catalog.substring(application_name, ' ([0-9]{{1,19}})$')::numeric < {epoch}
-           AND pid <> pg_catalog.pg_backend_pid() AND pg_catalog.pg_has_role(usesysid, 'USAGE')",
+           AND datname = pg_catalog.current_database() AND pid <> pg_catalog.pg_backend_pid() AND pg_catalog.pg_has_role(usesysid, 'USAGE')",
         literal(work)
     )
 }

@@ -12,6 +12,31 @@ use millrace_model::{
 
 use crate::without_key;
 
+/// Notes the names by which rules reach the table now, so that no later rename or detach lifts a mask.
+fn remember_names(shaping: &Shaping, binding: &mut Binding, present: &TableRef) {
+    let is_new_rule = |binding: &Binding, name| {
+        let mut patterns = shaping.rules.keys().filter(|pattern| pattern.matches_name(name));
+        patterns.any(|pattern| !binding.former_selves().any(|former| pattern.reaches(&former)))
+    };
+    for parent in present.parents() {
+        if is_new_rule(binding, parent) {
+            binding.bound_as.inherits.push(parent.clone());
+        }
+    }
+    if is_new_rule(binding, &present.name) {
+        binding.later_names.push(present.name.clone());
+    }
+}
+
+/// Where rules for several of a table's names differ, the more exact one counts, and then that for the older name.
+fn rule_by_any_name(shaping: &Shaping, names: impl Iterator<Item = TableRef>) -> Option<Rule> {
+    let rules = names.map(|table| (shaping.exactness(&table), Rule { ddl: None, ..shaping.rule_for(&table) }));
+    let merged = rules.filter(|(_, rule)| *rule != Rule::default()).reduce(|(exactness, old), (new_exactness, new)| {
+        if new_exactness > exactness { (new_exactness, old.under(&new)) } else { (exactness, new.under(&old)) }
+    });
+    merged.map(|(_, rule)| rule)
+}
+
 /// `None` if the table goes through untouched. `earlier` is how it was bound until now.
 pub fn bind(
     shaping: &Shaping,
@@ -20,33 +45,31 @@ pub fn bind(
     earlier: Option<&Binding>,
 ) -> Option<Arc<Binding>> {
     let present = TableRef { binding: None, ..table.clone() };
-    // A rule for the old name goes on counting, or a rename would lift a mask.
-    let rule_for =
-        |table: &TableRef| Some(Rule { ddl: None, ..shaping.rule_for(table) }).filter(|rule| *rule != Rule::default());
-    let bound_as = earlier.map_or(&present, |earlier| &earlier.bound_as);
-    let rule = match (rule_for(bound_as), rule_for(&present)) {
-        (Some(old), Some(new)) if shaping.exactness(&present) > shaping.exactness(bound_as) => Some(old.under(&new)),
-        (Some(old), Some(new)) => Some(new.under(&old)),
-        (old, new) => old.or(new),
-    };
+    let mut binding = earlier.cloned().unwrap_or_else(|| Binding {
+        rule: Rule::default(),
+        origin: None,
+        mask_key: None,
+        bound_as: present.clone(),
+        later_names: Vec::new(),
+        columns: Vec::new(),
+        hold: Hold::Nothing,
+    });
+    remember_names(shaping, &mut binding, &present);
+    let rule = rule_by_any_name(shaping, binding.former_selves().chain([present]));
     // An heir may have a rule by a name that its parent once had, which only the router knows.
     let may_inherit = table.parents().next().is_some() && shaping.touches_rows();
     if rule.is_none() && !shaping.binds_all() && !may_inherit {
         return None;
     }
-    let rule = rule.unwrap_or_default();
-    let held_so_far = earlier.filter(|_| shaping.holds_new_objects()).map_or(Hold::Nothing, |earlier| earlier.hold);
-    let binding = Binding {
-        hold: held_so_far,
-        mask_key: shaping.mask_key.clone().filter(|_| !rule.mask.is_empty()),
-        rule,
-        origin: shaping.origin.clone(),
-        bound_as: bound_as.clone(),
-        columns: earlier.map(|earlier| earlier.columns.clone()).unwrap_or_default(),
-    };
+    binding.rule = rule.unwrap_or_default();
+    binding.mask_key = shaping.mask_key.clone().filter(|_| !binding.rule.mask.is_empty());
+    binding.origin.clone_from(&shaping.origin);
+    if !shaping.holds_new_objects() {
+        binding.hold = Hold::Nothing;
+    }
     let mut binding = rebind(&binding, columns);
     // The columns that it has when holding begins are not new.
-    if shaping.holds_new_objects() && held_so_far == Hold::Nothing {
+    if shaping.holds_new_objects() && binding.hold == Hold::Nothing {
         Arc::make_mut(&mut binding).hold = Hold::NewColumns;
     }
     Some(binding)
@@ -68,6 +91,7 @@ pub(crate) fn inherit_old_names(shaping: &Shaping, tables: &mut [TableRef]) {
     let has_old_names = |table: &TableRef, binding: &Binding| {
         let known_as = &binding.bound_as;
         known_as.name != table.name
+            || !binding.later_names.is_empty()
             || known_as.parents().any(|name| table.parents().all(|now| now != name))
             || binding.columns.iter().any(|column| column.known_as.is_some())
     };
@@ -80,7 +104,7 @@ pub(crate) fn inherit_old_names(shaping: &Shaping, tables: &mut [TableRef]) {
         let parents: Vec<_> = table.parents().filter_map(|name| renamed.get(name)).collect();
         for parent in parents {
             let Some(mut own) = table.binding.as_deref().cloned() else { continue };
-            for name in parent.bound_as.parents().chain([&parent.bound_as.name]) {
+            for name in parent.bound_as.parents().chain([&parent.bound_as.name]).chain(&parent.later_names) {
                 if own.bound_as.parents().all(|known| known != name) {
                     own.bound_as.inherits.push(name.clone());
                 }

@@ -27,6 +27,15 @@ pub fn hold_new_table(route: &Route, table: &mut TableRef) {
     }
 }
 
+/// Whether the route's rules hide less of `table` than the `earlier` route's did only because a rule is gone that knew
+/// it by a former name or parent. Whoever renames the rule of a renamed table does not think of its old copies.
+pub fn has_lost_its_rule(route: &Route, earlier: &Route, table: &TableRef, was: &Binding) -> bool {
+    let is_gone = |pattern| !route.shaping.rules.contains_key(pattern);
+    let mut gone = earlier.shaping.rules.keys().filter(|pattern| is_gone(pattern) && !pattern.reaches(table));
+    table.rule().is_some_and(|rule| !rule.hides_as_much_as(&was.rule))
+        && gone.any(|pattern| was.former_selves().any(|former| pattern.reaches(&former)))
+}
+
 fn hold_of(table: &TableRef) -> Hold {
     table.binding.as_ref().map_or(Hold::Nothing, |binding| binding.hold)
 }

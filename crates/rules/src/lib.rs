@@ -22,7 +22,7 @@ pub use bind::{bind, described_columns, is_current, rebind};
 pub use consolidate::Consolidator;
 pub use copy::CopyShaper;
 pub use expr::{Expression, NOT_LOGGED, check_syntax};
-pub use hold::{held_objects, hold_new_table, sort_out_held, withhold_tables};
+pub use hold::{has_lost_its_rule, held_objects, hold_new_table, sort_out_held, withhold_tables};
 pub use layout::Layout;
 pub use mask::{Masker, without_key};
 pub use modes::{sent_shape, split};

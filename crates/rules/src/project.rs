@@ -139,6 +139,28 @@ impl Ruled {
         Some(Object { name: output.name.clone(), detail: Some(Detail::Column(column)), ..object })
     }
 
+    /// Its ties to `parents`, unless the destination's tables could not have them.
+    fn place<'r>(&self, mut object: Object, parents: impl Fn(u32) -> Option<&'r Ruled>) -> Option<Object> {
+        let Some(Detail::Place(place)) = &mut object.detail else { return None };
+        let kind_of = |output: &Output| (output.name.clone(), std::mem::discriminant(&output.content));
+        let own: Vec<_> = self.layout.iter().flat_map(|layout| &layout.outputs).map(kind_of).collect();
+        let can_inherit = |id: &u32| {
+            let parent =
+                parents(*id).filter(|parent| parent.binding.reshapes() && parent.binding.rule.mode().is_copy());
+            let layout = parent.and_then(|parent| parent.layout.as_ref());
+            layout.is_some_and(|layout| layout.outputs.iter().all(|output| own.contains(&kind_of(output))))
+        };
+        // A history has rows without values, which no partition takes.
+        (self.binding.rule.mode().is_copy() && (place.bound.is_some() || place.parents.iter().all(can_inherit)))
+            .then_some(())?;
+        if place.bound.is_none() {
+            let sent = |name: &String| Some(self.output(|_, own| own == name)?.name.clone());
+            place.inherited_columns = place.inherited_columns.iter().filter_map(sent).collect();
+            place.inherited_checks.clear();
+        }
+        Some(object)
+    }
+
     fn key_or_index(&self, mut object: Object) -> Option<Object> {
         let (table, name) = (self.target.sql(), quote_identifier(&object.name));
         let definition = match object.detail.as_mut()? {
@@ -222,6 +244,7 @@ pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableR
         .iter()
         .flat_map(|object| object.needs.iter().chain(&object.whole).chain([&object.key]))
         .copied()
+        .chain(objects.iter().filter_map(Object::place).flat_map(|place| &place.parents).copied().map(Key::relation))
         .collect();
     let ruled = tables.filter(|table| related.contains(&Key::relation(table.id))).filter_map(|table| {
         let binding = table.binding.clone()?;
@@ -268,14 +291,7 @@ pub fn project<'t>(objects: Vec<Object>, tables: impl Iterator<Item = &'t TableR
                 Kind::Constraint | Kind::Index if !partitioned.contains(&table) => {
                     kept.extend(ruled.key_or_index(object))
                 }
-                // A history has rows without values, which no partition takes.
-                Kind::Place
-                    if object
-                        .place()
-                        .is_some_and(|place| place.bound.is_some() && ruled.binding.rule.mode().is_copy()) =>
-                {
-                    kept.push(object)
-                }
+                Kind::Place => kept.extend(ruled.place(object, |id| of(Key::relation(id)))),
                 _ => {}
             },
             _ if object.needs.iter().any(is_reshaped) => {}

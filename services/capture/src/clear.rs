@@ -51,7 +51,10 @@ pub(crate) async fn finish(capture: &Capture) -> Result<()> {
 
 async fn uninstall(capture: &Capture, source: &mut Source, streams: &[Id]) -> Result<Option<String>> {
     let mut notes = Vec::new();
-    if let Outcome::Busy(lock) = source.uninstall(&mut notes).await? {
+    // After a switchover, the way back may be wanted.
+    let is_switched_over =
+        capture.node.plan().switchovers.iter().any(|own| streams.contains(&own.stream) && own.has_retired());
+    if let Outcome::Busy(lock) = source.uninstall(&mut notes, is_switched_over).await? {
         return Ok(Some(lock));
     }
     for note in notes {

@@ -9,8 +9,8 @@ use millrace_model::{
     schema::{Dropped, Key, SchemaChange},
 };
 use millrace_rules::{
-    Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, SWAPPED_NAMES, bind, described_columns, hold_new_table,
-    project, rebind, sort_out_held, split, withhold_tables,
+    Consolidator, Layout, Masker, NOT_LOGGED, RowShaper, SWAPPED_NAMES, bind, described_columns, has_lost_its_rule,
+    hold_new_table, project, rebind, sort_out_held, split, withhold_tables,
 };
 
 use crate::audit::Tally;
@@ -19,15 +19,20 @@ use crate::audit::Tally;
 pub(crate) fn carry_bindings(route: &mut Route, earlier: &Route) {
     let known = earlier.tables.iter().chain(&earlier.holding.tables);
     let bound: HashMap<u32, _> = known.filter_map(|table| Some((table.id, table.binding.as_ref()?))).collect();
-    for table in &mut route.tables {
-        if let Some(earlier) = bound.get(&table.id) {
-            let columns = table.binding.as_ref().unwrap_or(earlier).columns.clone();
-            table.binding = bind(&route.shaping, table, columns, Some(earlier));
+    let mut tables = std::mem::take(&mut route.tables);
+    for table in &mut tables {
+        if let Some(was) = bound.get(&table.id) {
+            let columns = table.binding.as_ref().unwrap_or(was).columns.clone();
+            table.binding = bind(&route.shaping, table, columns, Some(was));
+            if route.shaping.holds_new_objects() && has_lost_its_rule(route, earlier, table, was) {
+                hold_new_table(earlier, table);
+            }
         } else if earlier.selection.as_ref().is_some_and(|selection| selection.selects(table)) {
             // The source has brought it, and no change of the subscription.
             hold_new_table(earlier, table);
         }
     }
+    route.tables = tables;
     route.holding.named_columns.clone_from(&earlier.holding.named_columns);
 }
 

@@ -28,7 +28,8 @@ fn the_owner_can_dump_and_restore_and_a_copy_is_left_alone() {
     for database in [&pair.source, &pair.target] {
         assert!(output(database.program("pg_dump").args(["-U", &owner])).contains("item 5"));
     }
-    assert!(pair.source.try_sql(&format!("SET ROLE {owner}; TABLE millrace.trigger_secret")).is_err());
+    let secret = pair.source.try_sql(&format!("SET ROLE {owner}; TABLE information_schema._millrace_secret"));
+    assert!(secret.unwrap_err().contains("permission denied"));
 
     let is_left_alone = |copy: &Database| {
         let keyless = "CREATE TABLE keyless (n int); SELECT relreplident, (SELECT count(*) FROM pg_publication_rel WHERE prrelid = c.oid)
@@ -40,6 +41,10 @@ fn the_owner_can_dump_and_restore_and_a_copy_is_left_alone() {
         copy.sql(&format!("ALTER DATABASE {} OWNER TO {owner}", copy.name));
         copy.sql(&format!("SET ROLE {role};\n{}", output(pair.source.program("pg_dump").args(options))));
         is_left_alone(&copy);
+        let sender = format!("SELECT active_pid FROM pg_replication_slots WHERE database = '{}'", pair.source.name);
+        let before = copy.sql(&sender);
+        pair.millrace.ok(&["detach", &copy.url()]);
+        assert_eq!((copy.sql("SELECT count(*) FROM pg_publication"), copy.sql(&sender)), ("0".into(), before));
     }
 
     // A copy of its files has the event triggers, but no slot.

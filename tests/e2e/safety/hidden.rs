@@ -61,11 +61,47 @@ fn rules_reach_heirs_whatever_their_parents_are_called_by_then() {
          CREATE TABLE older (since date) INHERITS (old_customers); INSERT INTO older VALUES (8, 'eight', 'planted-8', '2020-01-01')",
     );
     pair.millrace.wait();
+    assert_eq!(pair.target.sql("SELECT length(address) FROM old_customers"), "64\n64");
+    assert_hidden("the target", &pair.target.dump());
+}
+
+#[test]
+fn a_rule_that_is_renamed_after_its_table_lifts_no_mask() {
+    let pair = Pair::new(&format!(
+        "{CUSTOMERS} CREATE TABLE vip () INHERITS (customers); INSERT INTO vip VALUES (7, 'seven', 'planted-7');
+         CREATE TABLE early () INHERITS (customers); INSERT INTO early VALUES (8, 'eight', 'planted-8')"
+    ))
+    .serving(MASK);
+    assert_eq!(pair.target.sql("SELECT count(*) FROM customers"), "7");
+    pair.source.sql("ALTER TABLE early NO INHERIT customers; ALTER TABLE customers RENAME TO clients");
+    pair.millrace.wait();
+    pair.millrace.run(&["check"]).expect(0, &[]);
+    pair.millrace.define(&pair.with_keys("rules.clients.mask = ['email']"), &[]).expect(0, &[]);
+    pair.millrace.try_wait(&[]).expect(0, &["public.early is held back"]);
+    pair.source.sql(
+        "ALTER TABLE vip NO INHERIT clients; ALTER TABLE clients RENAME TO people;
+         UPDATE vip SET name = 'later'; UPDATE people SET name = 'later'; UPDATE early SET name = 'later'",
+    );
+    pair.millrace.wait();
     assert_eq!(
-        pair.target.sql("SELECT length(address) FROM old_customers UNION ALL SELECT length(address) FROM older"),
-        "64\n64"
+        pair.target.sql("SELECT count(*) FROM (TABLE vip UNION ALL TABLE people) AS masked WHERE name = 'later'"),
+        "6"
     );
     assert_hidden("the target", &pair.target.dump());
+}
+
+#[test]
+fn a_masked_partition_that_is_detached_outlives_its_parent() {
+    let pair = Pair::new(
+        "CREATE TABLE customers (id int PRIMARY KEY, email text) PARTITION BY RANGE (id);
+         CREATE TABLE first PARTITION OF customers FOR VALUES FROM (0) TO (9); INSERT INTO customers VALUES (1, 'planted')",
+    )
+    .serving(MASK);
+    pair.source.sql(
+        "ALTER TABLE customers DETACH PARTITION first; DROP TABLE customers; INSERT INTO first VALUES (99, 'planted')",
+    );
+    pair.millrace.wait();
+    assert_eq!(pair.target.sql("SELECT count(*), min(length(email)) FROM first"), "2|64");
 }
 
 #[test]
@@ -226,7 +262,7 @@ fn random_migrations_leave_no_planted_value_anywhere() {
     }
     pair.millrace.wait();
 
-    for rows in ["ONLY customers", &names.0, "item"] {
+    for rows in ["customers", "ONLY customers", &names.0, "item"] {
         let count = format!("SELECT count(*) FROM {rows}");
         assert_eq!(pair.target.sql(&count), pair.source.sql(&count), "seed {seed}: {rows}");
     }

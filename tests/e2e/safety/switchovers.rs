@@ -8,7 +8,7 @@ use crate::{ITEMS, Pair, deployment, private_server};
 fn times_out_without_blocking(pair: &Pair, options: &[&str], reason: &str) {
     std::thread::scope(|scope| {
         let switching =
-            scope.spawn(|| pair.millrace.run(&[&["switchover", "mirror", "--timeout", "5"], options].concat()));
+            scope.spawn(|| pair.millrace.run(&[&["switchover", "mirror", "--timeout", "10"], options].concat()));
         until("it has ended", || {
             pair.source.sql("UPDATE item SET label = random() WHERE id = 1");
             switching.is_finished()
@@ -45,4 +45,20 @@ fn neither_an_open_write_at_the_new_server_nor_a_long_writer_blocks_the_source()
     let copy = old.database();
     copy.sql(&pair.source.dump());
     assert_eq!(copy.sql("INSERT INTO slow VALUES (3) RETURNING id"), "3");
+}
+
+#[test]
+fn an_administrators_event_triggers_outlast_a_switchover() {
+    let mut pair = Pair::new("");
+    let reader = crate::privileges::plain_role(&pair.source);
+    pair.source.sql(&format!("ALTER ROLE {reader} REPLICATION; SET ROLE {reader}; CREATE SCHEMA millrace; {ITEMS}"));
+    pair.source.sql(&pair.millrace.ok(&["triggers"]));
+    pair.millrace.mirror(&pair.source.url_as(&reader), &pair.target.url(), &[]);
+    pair.millrace.wait();
+    pair.millrace.ok(&["switchover", "mirror"]);
+    pair.millrace.ok(&["remove", "mirror"]);
+    let count = "SELECT count(*) FROM pg_event_trigger";
+    assert_eq!(pair.source.sql(count), "4");
+    pair.millrace.ok(&["detach", &pair.source.url_as(&reader)]);
+    assert_eq!(pair.source.sql(count), "0");
 }

@@ -159,6 +159,13 @@ impl Rule {
         !self.mask.is_empty() || self.columns.is_some() || self.leaves_out_rows()
     }
 
+    /// Whether it masks all that `other` does, and leaves out columns and rows if that does.
+    pub fn hides_as_much_as(&self, other: &Rule) -> bool {
+        other.mask.iter().all(|column| self.mask.contains(column))
+            && (self.columns.is_some() || other.columns.is_none())
+            && (self.leaves_out_rows() || !other.leaves_out_rows())
+    }
+
     /// Whether it may need whole old rows, depending on the table.
     pub fn may_need_old_rows(&self) -> bool {
         let reads = self.leaves_out_rows() || self.key.is_some() || !self.computed.is_empty();

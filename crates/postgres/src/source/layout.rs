@@ -294,9 +294,11 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
             messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];
         }
         let obstacles = messages.len();
+        // One that has matched follows its table through renames.
+        let never_matched = shaping.rules.keys().filter(|pattern| !wish.matched_rules.contains(pattern));
         // A new member has no tables yet.
         let is_new = shaping.membership.as_ref().is_some_and(|own| !own.leads);
-        for pattern in selection.tables.iter().flatten().chain(shaping.rules.keys()).filter(|_| !is_new) {
+        for pattern in selection.tables.iter().flatten().chain(never_matched).filter(|_| !is_new) {
             if !candidates.iter().any(|candidate| pattern.matches(&candidate.table)) {
                 messages.push(format!(
                     "no table matches {pattern}. Check its spelling; a name with capitals needs double quotes, as in SQL. \

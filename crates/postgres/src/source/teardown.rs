@@ -38,8 +38,8 @@ impl Source {
     }
 
     /// Removes this capture's objects and puts identities back. Safe to repeat, which `Busy` asks for.
-    /// `notes` receives what has to stay.
-    pub async fn uninstall(&mut self, notes: &mut Vec<String>) -> Result<Outcome> {
+    /// `notes` receives what has to stay. A source that `may_return` keeps event triggers that this role could not create again.
+    pub async fn uninstall(&mut self, notes: &mut Vec<String>, may_return: bool) -> Result<Outcome> {
         // The slot goes first: without it, a capture that is still running creates nothing anew.
         self.drop_slots().await?;
         if let busy @ Outcome::Busy(_) = self.discharge().await? {
@@ -51,10 +51,10 @@ impl Source {
             end_sessions_before(&self.objects, self.epoch)
         );
         run(&mut self.connection, &sql).await.doing("drop the publication and the signal table")?;
-        self.drop_shared_objects(notes).await
+        self.drop_shared_objects(notes, may_return).await
     }
 
-    async fn drop_shared_objects(&mut self, notes: &mut Vec<String>) -> Result<Outcome> {
+    async fn drop_shared_objects(&mut self, notes: &mut Vec<String>, may_return: bool) -> Result<Outcome> {
         if let busy @ Outcome::Busy(_) = self.restore_identities().await? {
             return Ok(busy);
         }
@@ -71,7 +71,8 @@ impl Source {
             "{LOCK_SCHEMA};
              DO $$ BEGIN IF NOT {others} THEN DROP TABLE IF EXISTS millrace.replica_identities, millrace.increments, millrace.uploads;
                 BEGIN {}; EXCEPTION WHEN insufficient_privilege THEN
-                    BEGIN PERFORM millrace.retire_triggers(); EXCEPTION WHEN insufficient_privilege OR undefined_function THEN NULL; END;
+                    BEGIN PERFORM millrace.retire_triggers() WHERE NOT {may_return};
+                    EXCEPTION WHEN insufficient_privilege OR undefined_function THEN NULL; END;
                 END;
              END IF; END $$;
              {DROP_SCHEMA_IF_EMPTY}",
@@ -81,7 +82,7 @@ impl Source {
         let stay = format!(
             "SELECT NOT {others} AND EXISTS (SELECT FROM pg_event_trigger WHERE starts_with(evtname, '_millrace_'))"
         );
-        if self.scalar(&stay, "look for the event triggers").await? {
+        if !may_return && self.scalar(&stay, "look for the event triggers").await? {
             notes.push(
                 "The event triggers stay, and do nothing. An administrator removes them with `millrace detach`.".into(),
             );
@@ -107,13 +108,13 @@ pub async fn detach(server: &Server, mut waiting: impl FnMut(&str)) -> Result<(V
     for objects in &found {
         source.objects = objects.clone();
         // A busy table must not keep the next slot alive; the loop below comes back to it.
-        let _ = source.uninstall(&mut notes).await?;
+        let _ = source.uninstall(&mut notes, false).await?;
     }
     for objects in found.iter().map(Some).chain([None]) {
         objects.into_iter().for_each(|objects| source.objects.clone_from(objects));
         while let Outcome::Busy(lock) = match objects {
-            Some(_) => source.uninstall(&mut Vec::new()).await?,
-            None => source.drop_shared_objects(&mut notes).await?,
+            Some(_) => source.uninstall(&mut Vec::new(), false).await?,
+            None => source.drop_shared_objects(&mut notes, false).await?,
         } {
             waiting(&lock);
             tokio::time::sleep(Duration::from_secs(1)).await;

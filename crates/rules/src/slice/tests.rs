@@ -32,8 +32,15 @@ fn table(id: u32, name: &str, columns: [&str; 3], subscribe_by: &str) -> TableRe
     let bound_as = TableRef::named(id, TableName::new("public", name));
     let rule = Rule { subscribe_by: Some(subscribe_by.into()), ..Rule::default() };
     let columns = (1..).zip(["id"].into_iter().chain(columns)).map(column).collect();
-    let binding =
-        Binding { rule, origin: None, mask_key: None, bound_as: bound_as.clone(), columns, hold: Default::default() };
+    let binding = Binding {
+        rule,
+        origin: None,
+        mask_key: None,
+        bound_as: bound_as.clone(),
+        columns,
+        hold: Default::default(),
+        later_names: Vec::new(),
+    };
     TableRef { binding: Some(binding.into()), ..bound_as }
 }
 

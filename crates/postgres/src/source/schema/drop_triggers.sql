@@ -7,8 +7,9 @@ DO $drop$ DECLARE statement text; BEGIN
             AND refobjid = (SELECT oid FROM pg_catalog.pg_extension WHERE extname = 'plpgsql') AND identity ~ '^(pg_catalog[.])?_millrace_'
         UNION ALL SELECT pg_catalog.format('DROP FUNCTION %s CASCADE', oid::regprocedure) FROM pg_catalog.pg_proc
         WHERE pronamespace IN ('pg_catalog'::regnamespace, pg_catalog.to_regnamespace('millrace')) AND proname IN ('_millrace_follow_schema', 'follow_schema')
-        UNION ALL SELECT pg_catalog.format('DROP %s millrace.trigger_secret', CASE relkind WHEN 'm' THEN 'MATERIALIZED VIEW' ELSE 'TABLE' END)
-        FROM pg_catalog.pg_class WHERE oid = pg_catalog.to_regclass('millrace.trigger_secret')
+        UNION ALL SELECT pg_catalog.format('DROP %s %s', CASE relkind WHEN 'm' THEN 'MATERIALIZED VIEW' ELSE 'TABLE' END, oid::regclass)
+        FROM pg_catalog.pg_class WHERE relnamespace::regnamespace::text IN ('millrace', 'information_schema')
+            AND relname IN ('_millrace_secret', 'trigger_secret')
     LOOP EXECUTE statement; END LOOP;
     SET LOCAL client_min_messages = warning;
     DROP FUNCTION IF EXISTS :functions, millrace.retire_triggers;

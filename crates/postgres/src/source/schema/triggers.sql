@@ -2,18 +2,26 @@
 
 -- What the triggers learn on the way is kept in a setting that ends with the transaction. Anyone can write to
 -- a setting, so it counts only with its seal. A table would bring serializable transactions into conflict.
--- The secret is a materialized view, because pg_dump neither copies the rows of one nor needs the right to read them.
-CREATE MATERIALIZED VIEW millrace.trigger_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
-DO $$ DECLARE grantee text; BEGIN
+-- The database's owner must be able to run pg_dump without being able to read the secret. pg_dump passes over the
+-- information schema, and needs no right on a materialized view.
+DO $$ DECLARE secret regclass; grantee text; BEGIN
+    IF pg_catalog.current_setting('is_superuser')::boolean THEN
+        CREATE TABLE information_schema._millrace_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
+        secret := pg_catalog.to_regclass('information_schema._millrace_secret');
+    ELSE
+        CREATE MATERIALIZED VIEW millrace._millrace_secret AS SELECT pg_catalog.gen_random_uuid() AS secret;
+        secret := pg_catalog.to_regclass('millrace._millrace_secret');
+    END IF;
     FOR grantee IN SELECT DISTINCT CASE a.grantee WHEN 0 THEN 'PUBLIC' ELSE a.grantee::regrole::text END
-        FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a WHERE c.oid = 'millrace.trigger_secret'::regclass AND a.grantee <> c.relowner
-    LOOP EXECUTE 'REVOKE ALL ON millrace.trigger_secret FROM ' || grantee; END LOOP;
+        FROM pg_catalog.pg_class c, pg_catalog.aclexplode(c.relacl) a WHERE c.oid = secret AND a.grantee <> c.relowner
+    LOOP EXECUTE pg_catalog.format('REVOKE ALL ON %s FROM %s', secret, grantee); END LOOP;
 END $$;
 
-CREATE OR REPLACE FUNCTION millrace.seal(noted text) RETURNS text LANGUAGE plpgsql AS $millrace$
+CREATE OR REPLACE FUNCTION millrace.seal(noted text) RETURNS text LANGUAGE plpgsql
+SET search_path = pg_catalog, information_schema, millrace, pg_temp AS $millrace$
 BEGIN
     RETURN (SELECT encode(sha256(uuid_send(secret) || sha256(textsend(concat(pg_current_xact_id_if_assigned(), ' ', noted)))), 'hex')
-        FROM millrace.trigger_secret LIMIT 1);
+        FROM _millrace_secret LIMIT 1);
 END $millrace$;
 
 CREATE OR REPLACE FUNCTION millrace.note(noted jsonb) RETURNS void LANGUAGE plpgsql AS $millrace$
@@ -380,10 +388,11 @@ END $millrace$;
 COMMENT ON FUNCTION millrace._millrace_follow_schema IS ':version';
 REVOKE ALL ON FUNCTION :functions FROM PUBLIC;
 
--- Lets Millrace's role drop all this with its last subscription.
+-- Lets Millrace's role drop all this with its last subscription, if it owns the schema.
 CREATE OR REPLACE FUNCTION millrace.retire_triggers() RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $millrace$
 BEGIN
-    IF has_schema_privilege(session_user, 'millrace', 'CREATE') AND NOT EXISTS (SELECT FROM pg_publication WHERE pubname ~ :ours) THEN
+    IF pg_has_role(session_user, (SELECT nspowner FROM pg_namespace WHERE nspname = 'millrace'), 'USAGE')
+        AND NOT EXISTS (SELECT FROM pg_publication WHERE pubname ~ :ours) THEN
         :drop_triggers;
     END IF;
 END $millrace$;
