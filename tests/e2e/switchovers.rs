@@ -11,6 +11,9 @@ const SHOP: &str = "CREATE TABLE sale (id bigserial PRIMARY KEY); CREATE TABLE t
 const SELL: &str =
     "WITH new AS (INSERT INTO sale DEFAULT VALUES RETURNING id) INSERT INTO trail TABLE new RETURNING id";
 
+/// Holds up the refresh of the destination's views, which comes after the source has been blocked.
+const STALL_REFRESH: &str = "BEGIN; LOCK sale";
+
 /// Sells at `database` until it refuses, while `switch` runs. Returns the sales that it has confirmed.
 fn sell_during(database: &Database, switch: impl FnOnce()) -> Vec<String> {
     let is_over = AtomicBool::new(false);
@@ -55,14 +58,14 @@ fn one_that_times_out_is_undone_and_one_that_dies_is_completed() {
     let mut pair = Pair::on(&private_server(), SHOP).start(&[]);
     pair.millrace.wait();
     let mut blocker = pair.target.session();
-    blocker.sql("BEGIN; TABLE again");
+    blocker.sql(STALL_REFRESH);
     pair.millrace.run(&["switchover", "mirror", "--timeout", "2"]).expect(1, &["timed out", "The source takes writes"]);
     pair.source.sql(SELL);
     drop(blocker);
     pair.converges();
 
     let mut blocker = pair.target.session();
-    blocker.sql("BEGIN; TABLE again");
+    blocker.sql(STALL_REFRESH);
     let first = millrace_rig::Process(pair.millrace.command(&["switchover", "mirror"]).spawn().unwrap());
     until("the source is blocked", || pair.source.try_sql("DELETE FROM trail WHERE false").is_err());
     drop(first);

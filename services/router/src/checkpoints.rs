@@ -56,17 +56,18 @@ pub(crate) async fn sweep(store: &Store, mut durable: watch::Receiver<Durable>) 
     }
 }
 
+/// `report` and `saved_routes` are what the store has. The pump may have changed the routes before this is first polled.
 pub(crate) async fn keep_checkpoint(
     delivered: &Delivered<'_>,
     lease: &Lease,
     streams: Vec<&Id>,
-    mut report: RouterReport,
+    (mut report, mut saved_routes): (RouterReport, Arc<Vec<Route>>),
     (durable, saving): (&watch::Sender<Durable>, &Mutex<()>),
     needed: &watch::Sender<u64>,
 ) -> Result<()> {
     let mut changes = durable.subscribe();
     changes.mark_changed();
-    let mut saved_routes = durable.borrow().routes.clone();
+
     report.retain(|id, _| streams.contains(&id));
     loop {
         changes.changed().await.map_err(Fault::passing)?;

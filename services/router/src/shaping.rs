@@ -18,16 +18,18 @@ use crate::audit::Tally;
 /// Ties new routes' rules to the columns by which the `earlier` route knew them.
 pub(crate) fn carry_bindings(route: &mut Route, earlier: &Route) {
     let known = earlier.tables.iter().chain(&earlier.holding.tables);
-    let bound: HashMap<u32, _> = known.filter_map(|table| Some((table.id, table.binding.as_ref()?))).collect();
+    let bindings: HashMap<u32, _> = known.map(|table| (table.id, table.binding.as_ref())).collect();
     let mut tables = std::mem::take(&mut route.tables);
     for table in &mut tables {
-        if let Some(was) = bound.get(&table.id) {
+        if let Some(Some(was)) = bindings.get(&table.id) {
             let columns = table.binding.as_ref().unwrap_or(was).columns.clone();
             table.binding = bind(&route.shaping, table, columns, Some(was));
             if route.shaping.holds_new_objects() && has_lost_its_rule(route, earlier, table, was) {
                 hold_new_table(earlier, table);
             }
-        } else if earlier.selection.as_ref().is_some_and(|selection| selection.selects(table)) {
+        } else if !bindings.contains_key(&table.id)
+            && earlier.selection.as_ref().is_some_and(|selection| selection.selects(table))
+        {
             // The source has brought it, and no change of the subscription.
             hold_new_table(earlier, table);
         }
@@ -69,12 +71,9 @@ pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> Followed {
         route.tables.iter().filter(|table| touched.contains(&table.id)).filter(fitted).map(|table| table.id).collect();
     route.tables.append(&mut route.holding.tables);
     for (id, described) in change.tables(selection) {
-        let earlier = route
-            .tables
-            .iter()
-            .position(|own| own.id == id)
-            .map(|index| route.tables.remove(index))
-            .and_then(|table| table.binding);
+        let known = route.tables.iter().position(|own| own.id == id).map(|index| route.tables.remove(index));
+        let is_new = known.is_none();
+        let earlier = known.and_then(|table| table.binding);
         let Some(described) = described else { continue };
         let mut columns = described_columns(&change.objects, id);
         // A transaction with an old snapshot may not see them all.
@@ -86,7 +85,7 @@ pub(crate) fn follow(route: &mut Route, change: &SchemaChange) -> Followed {
         columns.sort_by_key(|column| column.number);
         let binding = bind(&route.shaping, &described.table, columns, earlier.as_deref());
         let mut table = TableRef { binding, ..described.table.clone() };
-        if earlier.is_none() {
+        if is_new {
             hold_new_table(route, &mut table);
         }
         route.tables.push(table);
@@ -212,5 +211,29 @@ impl Shaper {
     /// The bindings have changed.
     pub(crate) fn forget(&mut self) {
         self.compiled.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::{Selection, TableName, binding::Shaping, definitions::NewObjects};
+
+    use super::*;
+
+    /// Release 0.1.0 binds only the tables that have a rule.
+    #[test]
+    fn a_table_that_was_routed_without_a_binding_is_not_new() {
+        let shaping = Shaping { new_objects: Some(NewObjects::Hold), ..Shaping::default() };
+        let [old, new] = [1, 2].map(|id| TableRef::named(id, TableName::new("public", format!("t{id}"))));
+        let mut earlier = Route { shaping, selection: Some(Selection::default()), ..Route::default() };
+        (earlier.tables, earlier.holding.has_baseline) = (vec![old.clone()], true);
+        let bound = [old, new].map(|table| TableRef { binding: bind(&earlier.shaping, &table, vec![], None), ..table });
+        let mut route = Route { tables: bound.into(), ..earlier.clone() };
+
+        carry_bindings(&mut route, &earlier);
+        sort_out_held(&mut route);
+
+        let ids = |tables: &[TableRef]| tables.iter().map(|table| table.id).collect::<Vec<_>>();
+        assert_eq!((ids(&route.tables), ids(&route.holding.tables)), (vec![1], vec![2]));
     }
 }

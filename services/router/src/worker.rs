@@ -55,9 +55,10 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     lease.recovered().await?;
 
     let needed = watch::Sender::new(checkpoint.cursor.offset);
+    let routes = Arc::new(routes);
     let durable = watch::Sender::new(Durable {
         checkpoint,
-        routes: routes.into(),
+        routes: routes.clone(),
         first_committed_at: vec![None; streams.len()],
         backlogs: backlogs.clone(),
     });
@@ -82,7 +83,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     };
     tokio::select! {
         fault = pump.run(&durable) => fault,
-        fault = keep_checkpoint(&delivered, &lease, streams.iter().map(|stream| &stream.id).collect(), report, (&durable, &saving), &needed) => fault,
+        fault = keep_checkpoint(&delivered, &lease, streams.iter().map(|stream| &stream.id).collect(), (report, routes), (&durable, &saving), &needed) => fault,
         fault = sweep(store, durable.subscribe()) => fault,
         never = complete(&*queues, &log_queue, own.settings.resend_window.0, needed.subscribe()) => match never {},
     }

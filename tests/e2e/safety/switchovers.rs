@@ -18,10 +18,12 @@ fn times_out_without_blocking(pair: &Pair, options: &[&str], reason: &str) {
 }
 
 #[test]
-fn neither_an_open_write_at_the_new_server_nor_a_long_writer_blocks_the_source() {
+fn no_long_transaction_at_either_end_has_the_source_blocked() {
     let [old, new] = [private_server(), private_server()];
     let pair = Pair { millrace: deployment(), source: old.database(), target: new.database() };
-    pair.source.sql(&format!("{ITEMS} CREATE TABLE slow (id int PRIMARY KEY)"));
+    pair.source.sql(&format!(
+        "{ITEMS} CREATE TABLE slow (id int PRIMARY KEY); CREATE MATERIALIZED VIEW tally AS SELECT count(*) FROM item"
+    ));
     let pair = pair.start(&[]);
     pair.millrace.wait();
 
@@ -34,6 +36,11 @@ fn neither_an_open_write_at_the_new_server_nor_a_long_writer_blocks_the_source()
     writer.sql("BEGIN; INSERT INTO slow VALUES (1)");
     times_out_without_blocking(&pair, &[], "public.slow");
     writer.sql("COMMIT");
+
+    let mut reader = pair.target.session();
+    reader.sql("BEGIN; TABLE tally");
+    times_out_without_blocking(&pair, &[], "public.tally");
+    reader.sql("COMMIT");
 
     pair.millrace.ok(&["switchover", "mirror", "--reverse"]);
     pair.target.sql("INSERT INTO slow VALUES (2)");

@@ -15,6 +15,15 @@ pub const REFRESH_VIEWS: &str = "DO $$ DECLARE name text; BEGIN
     LOOP EXECUTE 'REFRESH MATERIALIZED VIEW ' || name; END LOOP;
 END $$";
 
+/// Takes the locks that [`REFRESH_VIEWS`] will need, and changes nothing. So a long reader is met before writes are blocked.
+pub const LOCK_VIEWS: &str = "DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT oid::regclass::text FROM pg_catalog.pg_class WHERE relkind = 'm' AND relispopulated
+        AND relnamespace::regnamespace::text <> 'millrace' AND pg_catalog.pg_has_role(relowner, 'USAGE')
+    LOOP EXECUTE 'REFRESH MATERIALIZED VIEW ' || name || ' WITH NO DATA'; END LOOP;
+    RAISE SQLSTATE 'MR000';
+EXCEPTION WHEN SQLSTATE 'MR000' THEN NULL;
+END $$";
+
 /// Triggers and rules have been set so that they do not fire for applied rows.
 const FIRE_AS_AT_SOURCE: &str = "DECLARE statement text; BEGIN
     FOR statement IN SELECT format('ALTER TABLE %s %s %s %I', c.oid::regclass,

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use millrace_model::{
     Position, Selection,
     definitions::Mode,
+    hold::Hold,
     printable,
     schema::{Description, Key, SchemaChange, SequenceValues},
 };
@@ -81,10 +82,13 @@ impl Ledger {
         }
         self.progress.schema_at = position;
         let (mut wanted, mut left, mut reruled) = (Vec::new(), Vec::new(), Vec::new());
+        // Capture holds back every column that it has not been told of.
+        let mut holds_otherwise = false;
         for (id, table) in change.tables(selection) {
             match (self.tables.get(&id), table) {
                 (Some(entry), Some(table)) if entry.table != table.table => {
                     reruled.extend((!entry.table.delivers_as(&table.table)).then_some(id));
+                    holds_otherwise |= table.table.binding.as_ref().is_some_and(|it| it.hold != Hold::Nothing);
                     self.edit(id).table = table.table.clone();
                 }
                 (None, Some(table)) => {
@@ -126,7 +130,7 @@ impl Ledger {
             self.describe_again(position);
         }
         self.want(wanted);
-        self.note_bindings(&membership.arrived, !reruled.is_empty());
+        self.note_bindings(&membership.arrived, holds_otherwise || !reruled.is_empty());
         // No sink sees to these.
         let is_unseen = |entry: &TableEntry| {
             !self.follows_schema() || entry.table.mode() == Mode::Procedure && !change.empty.contains(&entry.table.id)

@@ -4,7 +4,7 @@ use millrace_model::{
     api::State,
     switchover::{Step, Switchover},
 };
-use millrace_postgres::switchover::{REFRESH_VIEWS, allow_writes_sql};
+use millrace_postgres::switchover::{LOCK_VIEWS, REFRESH_VIEWS, allow_writes_sql};
 use millrace_store::{Edit, Overview, Plan, StreamPlan};
 
 use super::reverse;
@@ -127,15 +127,18 @@ pub(crate) async fn enter(
     own.why = why;
     store(edit, &own);
     match step {
-        Step::Arming => own.marker = marker_for(&mut edit.plan, forward),
         Step::Blocking => own.blocked_at = Some(now),
-        Step::Draining | Step::Opening => {
+        Step::Arming | Step::Draining | Step::Opening => {
             let capture = forward.as_ref().and_then(|stream| overview.capture.get(&stream.capture));
             if let Some(at) = capture.and_then(|capture| capture.report.blocked_at).filter(|_| step == Step::Draining) {
                 // Capture's clock may differ.
                 own.blocked_at = own.blocked_at.max(Some(at.min(now)));
             }
-            let sql = if step == Step::Draining { REFRESH_VIEWS.to_owned() } else { allow_writes_sql(&own.stream) };
+            let sql = match step {
+                Step::Arming => LOCK_VIEWS.to_owned(),
+                Step::Draining => REFRESH_VIEWS.to_owned(),
+                _ => allow_writes_sql(&own.stream),
+            };
             if forward.is_some() {
                 edit.add_passthrough(std::slice::from_ref(&own.stream), &sql).await?;
             }

@@ -1,5 +1,6 @@
 -- Drops the event triggers of any version, with all that they need.
 DO $drop$ DECLARE statement text; BEGIN
+    SET LOCAL client_min_messages = warning;
     FOR statement IN
         SELECT pg_catalog.format('ALTER EXTENSION plpgsql DROP %s %s', type, identity)
         FROM pg_catalog.pg_depend, pg_catalog.pg_identify_object(classid, objid, 0)
@@ -11,6 +12,5 @@ DO $drop$ DECLARE statement text; BEGIN
         FROM pg_catalog.pg_class WHERE relnamespace::regnamespace::text IN ('millrace', 'information_schema')
             AND relname IN ('_millrace_secret', 'trigger_secret')
     LOOP EXECUTE statement; END LOOP;
-    SET LOCAL client_min_messages = warning;
     DROP FUNCTION IF EXISTS :functions, millrace.retire_triggers;
 END $drop$
