@@ -36,7 +36,11 @@ fn the_owner_can_dump_and_restore_and_a_copy_is_left_alone() {
                        FROM pg_class c WHERE relname = 'keyless'";
         assert_eq!(copy.sql(keyless), "d|0");
     };
-    for (options, role) in [(&[][..], "postgres"), (&["-N", "millrace"], "postgres"), (&["--no-owner"], &owner)] {
+    // pg_dump 18 lists a publication's tables even where it leaves them out.
+    let lists_excluded = SOURCES.major_version() >= 18;
+    let without_schema: &[&str] =
+        if lists_excluded { &["-N", "millrace", "--no-publications"] } else { &["-N", "millrace"] };
+    for (options, role) in [(&[][..], "postgres"), (without_schema, "postgres"), (&["--no-owner"], &owner)] {
         let copy = SOURCES.database();
         copy.sql(&format!("ALTER DATABASE {} OWNER TO {owner}", copy.name));
         copy.sql(&format!("SET ROLE {role};\n{}", output(pair.source.program("pg_dump").args(options))));
