@@ -66,6 +66,9 @@ fn run(name: &str, case: &str) {
     if name.starts_with("ddl-") && !case.contains("-- schemas differ") {
         pair.target.assert_same_schema(&pair.source);
     }
+    if !case.contains("-- schemas differ") {
+        pair.millrace.run(&["diff", "mirror/target"]).expect(0, &[]);
+    }
     assert_eq!(pair.millrace.conflicts().len(), 0);
 }
 

@@ -40,6 +40,7 @@ fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> Outcome {
     match cli.command {
+        Command::Mirror(args) if args.dry_run => mirror::dry_run(args, cli.client.json).await,
         Command::Mirror(args) => serve::exporting(|| mirror::run(args, cli.client.token)).await,
         Command::Serve(args) => serve::exporting(|| serve::run(args, cli.client.token)).await,
         Command::Detach(args) => cleanup::detach(args, cli.client.json).await,

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 pub use crate::state::State;
 use crate::{
-    After, ColumnPattern, ConflictRecord, Pattern,
+    After, Code, ColumnPattern, ConflictRecord, Finding, Pattern,
     compare::Compared,
     definitions::{Destination, Difference, Invalid, Source},
     monitor::Alert,
@@ -38,12 +38,18 @@ pub struct StreamStatus {
     pub destination: String,
     pub source: String,
     pub state: State,
-    /// The last transaction delivered.
+    /// The last transaction that all of its tables have. Those that an operator has skipped count too.
     pub sequence: u64,
+    /// How many of those were skipped.
+    #[serde(default)]
+    pub skipped: u64,
     /// The last transaction that the router has numbered.
     pub routed_sequence: u64,
     /// The transaction that stopped the stream.
     pub blocked_sequence: Option<u64>,
+    /// Whether `resume --force` could get past that transaction.
+    #[serde(default)]
+    pub can_force: bool,
     pub position: String,
     /// Unknown while the source is not being read.
     pub lag_seconds: Option<f64>,
@@ -54,6 +60,12 @@ pub struct StreamStatus {
     pub waiting_for: Option<String>,
     pub load: Option<LoadProgress>,
     pub tables: Vec<TableStatus>,
+    /// It is live, and nothing is known to lack in its copy.
+    #[serde(default)]
+    pub complete: bool,
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    /// The messages of those findings that are no notes.
     pub warnings: Vec<String>,
     /// New tables and columns that wait for `accept`.
     #[serde(default)]
@@ -64,7 +76,7 @@ pub struct StreamStatus {
     /// What it would have delivered, if it is a dry run.
     #[serde(default)]
     pub dry_run: Option<Counts>,
-    /// The rows that the last diff of all its tables has found differing.
+    /// The rows that diffs have found differing, and that have not been mended since. Absent before the first diff.
     #[serde(default)]
     pub differences: Option<u64>,
     /// Set for a remote site.
@@ -221,6 +233,12 @@ pub struct SwitchOver {
     pub stream: String,
     #[serde(default)]
     pub reverse: bool,
+    /// Only list what stands in the way.
+    #[serde(default)]
+    pub dry_run: bool,
+    /// Go ahead despite findings, and record them.
+    #[serde(default)]
+    pub force: bool,
     /// Seconds.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<f64>,
@@ -266,8 +284,21 @@ pub struct PassthroughOutcome {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Checked {
-    /// Each with its remedy.
-    pub findings: Vec<String>,
+    /// The gravest first.
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CheckQuery {
+    /// The codes of findings to leave out, with commas between.
+    pub ignore: Option<String>,
+}
+
+impl CheckQuery {
+    pub fn ignored(&self) -> Result<Vec<Code>, String> {
+        self.ignore.iter().flat_map(|codes| codes.split_terminator(',')).map(str::parse).collect()
+    }
 }
 
 /// A definition to try out. Nothing is stored or changed.
@@ -309,6 +340,9 @@ pub struct JobResult {
     /// How long no database took writes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blocked_seconds: Option<f64>,
+    /// What stands in a switchover's way, or what it has been forced past.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub obstacles: Vec<Finding>,
     /// The opposite stream.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub reverse: Option<String>,

@@ -71,13 +71,19 @@ impl Definitions {
     }
 }
 
+fn touches_rows(rule: &Rule) -> bool {
+    Rule { ddl: None, mode: rule.mode.filter(|mode| *mode != Mode::Mirror), ..rule.clone() } != Rule::default()
+}
+
 impl Shaping {
     /// Whether any table may be touched.
     pub fn touches_rows(&self) -> bool {
-        let touches = |rule: &Rule| {
-            Rule { ddl: None, mode: rule.mode.filter(|mode| *mode != Mode::Mirror), ..rule.clone() } != Rule::default()
-        };
-        self.shapes_all() || self.rules.values().any(touches)
+        self.shapes_all() || self.rules.values().any(touches_rows)
+    }
+
+    /// Whether this table's own rules touch its rows.
+    pub fn touches_table(&self, table: &TableRef) -> bool {
+        touches_rows(&self.rule_for(table))
     }
 
     pub fn holds_new_objects(&self) -> bool {

@@ -9,7 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use crate::{Pattern, TableName, TableRef, request::Keys};
+use crate::database::{Access, DatabaseFacts};
+use crate::schema::{Description, SequenceValue};
+use crate::{Finding, Pattern, TableName, TableRef, request::Keys};
 
 /// An operator's `diff`, `repair`, or `load` of some rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -17,11 +19,42 @@ use crate::{Pattern, TableName, TableRef, request::Keys};
 pub struct Comparison {
     /// All if empty.
     pub tables: Vec<Pattern>,
+    pub scope: Scope,
+    /// It begins once the stream has passed this marker, and so has every table that the source had by then.
+    pub marker: u64,
     pub mends: bool,
     /// The end that SQL is to be written for.
     pub script: Option<End>,
     pub keys: Option<Vec<Json>>,
     pub filter: Option<String>,
+    /// The tables of [`Scope::Unlogged`].
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unlogged: Vec<TableRef>,
+}
+
+/// What is compared. Only two PostgreSQL databases have objects in common.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    #[default]
+    Rows,
+    /// The schema, sequences, large objects, the rows of materialized views, and who may use the database.
+    Objects,
+    RowsAndObjects,
+    /// The objects, but for the rows of materialized views, which a switchover refreshes.
+    Readiness,
+    /// The rows of these tables, which are in no log and so in no stream.
+    Unlogged,
+}
+
+impl Scope {
+    pub fn has_rows(self) -> bool {
+        matches!(self, Scope::Rows | Scope::RowsAndObjects)
+    }
+
+    pub fn has_objects(self) -> bool {
+        matches!(self, Scope::Objects | Scope::RowsAndObjects | Scope::Readiness)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +66,11 @@ pub enum End {
 
 impl Comparison {
     pub const MOST_KEYS: usize = 1000;
+
+    /// Whether it mends rows that the stream delivers.
+    pub fn mends_rows(&self) -> bool {
+        self.mends && self.scope.has_rows()
+    }
 
     pub fn is_partial(&self) -> bool {
         self.keys.is_some() || self.filter.is_some()
@@ -70,11 +108,102 @@ pub fn key_values(key: &Json, columns: &[String]) -> Option<Vec<String>> {
 
 /// What apply asks of capture.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Ask {
+    /// Those whose rows are compared.
     pub tables: Vec<TableRef>,
+    /// The stream's other tables, whose rules shape its schema and its slice.
+    pub others: Vec<TableRef>,
     pub keys: Option<Vec<Json>>,
-    #[serde(default)]
     pub mends: bool,
+    /// The destination has the source's generated columns, and their values count.
+    pub with_generated: bool,
+    pub with_schema: bool,
+    pub with_views: bool,
+    pub with_large_objects: bool,
+}
+
+/// The source's side of a comparison of objects, as of its snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SourceSchema {
+    /// As the rules shape it.
+    pub description: Description,
+    /// The views and functions that the rules leave out.
+    pub omitted: Vec<TableName>,
+    /// The values of the sequences just before the snapshot, which the stream has delivered, and just after it.
+    pub sequences: [BTreeMap<u32, SequenceValue>; 2],
+    pub database: DatabaseFacts,
+    pub access: Access,
+}
+
+/// What has contents that are in no log.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Container {
+    MaterializedView(TableName),
+    LargeObject(u32),
+}
+
+/// Stands for all that a container holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Digest {
+    pub container: Container,
+    /// Rows or bytes.
+    pub size: u64,
+    /// `None` if Millrace's role may not read it.
+    pub hash: Option<String>,
+}
+
+impl fmt::Display for Container {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Container::MaterializedView(name) => write!(f, "materialized view {name}"),
+            Container::LargeObject(id) => write!(f, "large object {id}"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SchemaDifference {
+    #[serde(default)]
+    pub stream: String,
+    /// Its kind and its name at the destination.
+    pub object: String,
+    pub difference: String,
+}
+
+impl SchemaDifference {
+    pub fn new(object: impl fmt::Display, difference: impl fmt::Display) -> Self {
+        Self { stream: String::new(), object: object.to_string(), difference: difference.to_string() }
+    }
+}
+
+impl fmt::Display for SchemaDifference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.object, self.difference)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NotCompared {
+    #[serde(default)]
+    pub stream: String,
+    /// A table, or whatever else has rows or a value.
+    pub table: String,
+    /// With the remedy.
+    pub reason: String,
+}
+
+impl NotCompared {
+    pub fn new(table: impl fmt::Display, reason: impl fmt::Display) -> Self {
+        Self { stream: String::new(), table: table.to_string(), reason: reason.to_string() }
+    }
+}
+
+impl fmt::Display for NotCompared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} was not compared: {}", self.table, self.reason)
+    }
 }
 
 /// How far apply has come with what capture has sent.
@@ -189,6 +318,20 @@ pub struct Compared {
     pub total: u64,
     /// Those that differ.
     pub tables: Vec<TableCounts>,
+    /// The objects that differ, and that no repair has mended.
+    #[serde(default)]
+    pub schema: Vec<SchemaDifference>,
+    #[serde(default)]
+    pub not_compared: Vec<NotCompared>,
+    /// What is no difference of the copy's, and may still matter.
+    #[serde(default)]
+    pub findings: Vec<Finding>,
+    /// The objects that a repair has mended.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mended: Vec<SchemaDifference>,
+    /// The rows that still differ after a repair, since the destination computes other values for them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmended: Vec<TableCounts>,
     /// Rows that a repair has left alone at a member of a peer group, since they were written meanwhile.
     #[serde(default, skip_serializing_if = "crate::definitions::is_default")]
     pub spared: u64,
@@ -217,6 +360,11 @@ impl Findings {
     pub fn count(&mut self, counts: TableCounts) {
         self.compared.total += counts.total();
         self.compared.tables.extend((counts.total() > 0).then_some(counts));
+    }
+
+    /// For what is found beside differing rows.
+    pub fn compared(&mut self) -> &mut Compared {
+        &mut self.compared
     }
 
     pub fn spare(&mut self, rows: u64) {
@@ -256,11 +404,24 @@ pub fn script(stream: &str, end: End, settings: &str, statements: &[String], com
 }
 
 impl Compared {
+    /// Whether all was compared, and is equal now. A repair has `mended` the rows that it counts.
+    pub fn is_equal(&self, mended: bool) -> bool {
+        (mended || self.total == 0)
+            && self.schema.is_empty()
+            && self.not_compared.is_empty()
+            && self.unmended.is_empty()
+    }
+
     /// Adds one stream's to those of others.
     pub fn add(&mut self, stream: &str, own: Compared) {
         let differences = own.differences.into_iter().map(|it| Difference { stream: stream.into(), ..it });
         self.differences.extend(differences);
         self.tables.extend(own.tables.into_iter().map(|it| TableCounts { stream: stream.into(), ..it }));
+        self.unmended.extend(own.unmended.into_iter().map(|it| TableCounts { stream: stream.into(), ..it }));
+        self.schema.extend(own.schema.into_iter().map(|it| SchemaDifference { stream: stream.into(), ..it }));
+        self.mended.extend(own.mended.into_iter().map(|it| SchemaDifference { stream: stream.into(), ..it }));
+        self.not_compared.extend(own.not_compared.into_iter().map(|it| NotCompared { stream: stream.into(), ..it }));
+        self.findings.extend(own.findings.into_iter().map(|finding| finding.about(stream)));
         self.total += own.total;
         self.spared += own.spared;
         own.sql.into_iter().for_each(|sql| self.sql.get_or_insert_default().push_str(&sql));

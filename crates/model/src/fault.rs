@@ -32,12 +32,15 @@ pub struct Fault {
     /// The work has given way to the holder of the lock that `cause` names.
     #[serde(default)]
     pub is_lock_wait: bool,
+    /// `resume --force` could get past the transaction.
+    #[serde(default)]
+    pub can_force: bool,
 }
 
 impl Fault {
     pub fn new(severity: Severity, cause: impl fmt::Display, remedy: impl fmt::Display) -> Self {
         let (cause, remedy) = (printable(&cause.to_string()), printable(&remedy.to_string()));
-        Self { severity, cause, remedy, sequence: None, held: false, is_lock_wait: false }
+        Self { severity, cause, remedy, sequence: None, held: false, is_lock_wait: false, can_force: false }
     }
 
     pub fn passing(cause: impl fmt::Display) -> Self {

@@ -8,8 +8,10 @@ mod change;
 pub mod compare;
 mod conflict;
 pub mod copy;
+pub mod database;
 pub mod definitions;
 mod fault;
+mod finding;
 pub mod hold;
 mod id;
 pub mod log;
@@ -36,6 +38,7 @@ pub use backlog::Backlog;
 pub use change::{Change, Header, Omissions, Op, Row, RowWriter, Shape, ShapeColumn, Value};
 pub use conflict::{Conflict, ConflictKind, ConflictRecord, Contest, Resolution, Uploading, key_text, shown};
 pub use fault::{Fault, Result, Severity, printable};
+pub use finding::{Code, Finding, FindingSeverity};
 pub use id::{Id, Installation};
 pub use memory::{Budget, Reservation};
 pub use name::{

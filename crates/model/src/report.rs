@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::binding::Origin;
+use crate::database::DatabaseFacts;
 use crate::{
-    After, Backlog, Fault, Id, Latency, Lsn, Op, Pattern, Position, Selection, TableRef,
+    After, Backlog, Fault, Finding, Id, Latency, Lsn, Op, Pattern, Position, Selection, TableName, TableRef,
     binding::Shaping,
     definitions::{Destination, Invalid, Source},
     hold::ColumnId,
@@ -103,10 +105,14 @@ pub struct StreamReport {
     /// The name of the snapshot under which an operator is to copy tables, with its load order.
     pub exported: Option<(u64, String)>,
     pub awaits_hand: bool,
-    pub tables_aside: usize,
+    /// Without their bindings.
+    pub aside: Vec<TableRef>,
     pub lost: Option<String>,
     pub load: Option<LoadProgress>,
-    pub notes: Vec<String>,
+    /// What the stream has met on its way, oldest first.
+    #[serde(deserialize_with = "crate::finding::stored_findings")]
+    pub notes: Vec<Finding>,
+    pub verified: Verified,
     pub counts: Option<Counts>,
     /// The newest requests among the orders, by number, each with why it was refused if it was.
     pub answers: Vec<(u64, Option<String>)>,
@@ -119,6 +125,21 @@ pub struct StreamReport {
     /// What its next transaction waits for at the destination.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub awaits: Option<String>,
+    /// Set while loading or mending tables lack transactions that the others have.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held: Option<Delivered>,
+    /// The transactions that an operator has had passed over.
+    pub skipped: u64,
+}
+
+/// What comparisons have found, and no repair or load has mended since.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Verified {
+    /// The number of differing rows, by the table's name at the destination.
+    pub rows: BTreeMap<String, u64>,
+    /// From the last comparison of all objects.
+    pub objects: Vec<Finding>,
 }
 
 /// What a stream has delivered in its whole life. A crash may lose the last moment's counts.
@@ -148,6 +169,15 @@ impl Totals {
             },
         }
     }
+}
+
+/// The last transaction that all of a stream's tables have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Delivered {
+    pub sequence: u64,
+    pub position: Position,
+    /// When the source committed the next one, in microseconds since 1970. 0 until that has come.
+    pub waiting_since: i64,
 }
 
 /// What a dry run would have delivered.
@@ -238,7 +268,9 @@ pub struct SourceReport {
     pub awaited_lock: Option<String>,
     /// A slot cannot be made before some long transaction ends.
     pub awaits_transactions: bool,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<SubscriptionFinding>,
+    /// The source's schema, when its streams had been told of every change to it.
+    pub schema_fingerprint: Option<String>,
     /// How old the transaction last read was when the source sent it.
     pub behind_seconds: f64,
     /// The last marker written.
@@ -277,14 +309,15 @@ pub struct Routed {
 
 /// Something that a subscription asks for and does not get.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Finding {
+pub struct SubscriptionFinding {
     pub subscription: String,
-    pub message: String,
+    #[serde(flatten)]
+    pub finding: Finding,
     /// It gets nothing at all.
     pub fatal: bool,
-    /// It is about a table that is selected and not replicated.
-    #[serde(default)]
-    pub leaves_out: bool,
+    /// The table that is not replicated, if it is about one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<TableRef>,
 }
 
 /// Asks capture what these subscriptions would mean for a source, changing nothing.
@@ -312,8 +345,39 @@ pub struct DestinationInquiry {
 #[serde(rename_all = "snake_case")]
 pub enum About {
     Stream(Id),
-    /// Whether a destination with these settings answers.
-    Connection(Box<Destination>),
+    /// Whether a destination could take a stream that is not defined yet, or is defined otherwise.
+    Planned(Box<Preflight>),
+}
+
+/// What a stream would ask of its destination.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Preflight {
+    /// `SUBSCRIPTION/DESTINATION`.
+    pub name: String,
+    /// Set if the stream exists.
+    pub stream: Option<Id>,
+    pub settings: Destination,
+    /// By their names at the destination.
+    pub tables: Vec<TableName>,
+    /// A load fills the tables, and so needs them empty.
+    pub is_loaded: bool,
+    pub origin: Option<Origin>,
+    pub source: Option<DatabaseFacts>,
+}
+
+impl Preflight {
+    /// For a destination whose tables are not known yet.
+    pub fn of_connection(name: &str, settings: Destination) -> Self {
+        Self {
+            name: name.into(),
+            stream: None,
+            settings,
+            tables: Vec::new(),
+            is_loaded: false,
+            origin: None,
+            source: None,
+        }
+    }
 }
 
 /// What one subscription asks of its source.
@@ -332,16 +396,21 @@ pub struct Wish {
 pub struct Inspection {
     /// What would be changed at the source.
     pub changes: Vec<String>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<SubscriptionFinding>,
+    /// By subscription, the names that its tables have at a destination.
+    #[serde(default)]
+    pub targets: BTreeMap<String, Vec<TableName>>,
+    #[serde(default)]
+    pub database: Option<DatabaseFacts>,
     /// Rules that do not fit their tables.
     #[serde(default)]
     pub misfits: Vec<Invalid>,
     /// Rules that hide data, and have never matched a table.
     #[serde(default)]
     pub unmatched: Vec<Invalid>,
-    /// What does not follow from this source, each with its remedy.
+    /// What does not follow from this source, or may stop doing so.
     #[serde(default)]
-    pub gaps: Vec<String>,
+    pub risks: Vec<Finding>,
     /// Why it cannot follow another database after a switchover, with the remedy.
     #[serde(default)]
     pub cannot_follow: Option<String>,

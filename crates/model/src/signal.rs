@@ -23,6 +23,8 @@ pub enum Signal {
     Marker(u64),
     /// Changes before this point are missing, for the reason given.
     Break(String),
+    /// Changes of these tables before this point are missing, for the reason given.
+    Gap(Vec<u32>, String),
     /// From the event triggers, among the rows of the transaction that made it.
     Schema(Box<SchemaChange>),
     /// The schema has changed, and no trigger has said how.

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Id;
+use crate::{Finding, Id};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Switchover {
@@ -26,6 +26,15 @@ pub struct Switchover {
     pub ended_at: Option<i64>,
     /// Why it is undone.
     pub why: Option<String>,
+    /// The comparison that this step waits for.
+    #[serde(default)]
+    pub comparison: u64,
+    /// It goes ahead despite findings.
+    #[serde(default)]
+    pub is_forced: bool,
+    /// The findings for which it was undone, or which it has been forced past.
+    #[serde(default)]
+    pub obstacles: Vec<Finding>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -36,12 +45,16 @@ pub enum Step {
     /// Done, and then made the opposite stream of another switchover.
     Revived,
     CatchingUp,
+    /// The objects of the two databases are compared.
+    Comparing,
     /// The opposite stream gets its slot and its publication.
     Preparing,
     /// The source's tables get their guard, which does nothing yet.
     Arming,
     Blocking,
     Draining,
+    /// The rows of unlogged tables are copied.
+    Copying,
     /// The opposite stream begins to collect changes.
     Waking,
     /// An earlier switchover's guard is taken off the destination.
@@ -86,7 +99,7 @@ impl Switchover {
         match self.step {
             Step::Arming => Some(Guarding::Arm),
             Step::Blocking => Some(Guarding::Close),
-            Step::Draining | Step::Waking | Step::Opening => Some(Guarding::KeepClosed),
+            Step::Draining | Step::Copying | Step::Waking | Step::Opening => Some(Guarding::KeepClosed),
             Step::Undoing => Some(Guarding::Lift),
             _ => None,
         }

@@ -2,7 +2,10 @@
 
 pub mod compare;
 mod connect;
+mod database;
+mod digest;
 mod error;
+mod extension;
 pub mod replication;
 pub mod source;
 mod sql;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millrace_format::{Alteration, Author, Encoder, Ends, Form, Forms, Heading, LoadHeading, Records, Table, encoder};
 use millrace_model::{
-    Change, Fault, Header, Op, Position, Result, TableName,
+    Change, Code, Fault, Finding, Header, Op, Position, Result, TableName,
     copy::LineReader,
     definitions::{Format, OnConflict},
     request::{Keys, Notice, Request},
@@ -48,7 +48,7 @@ pub(crate) struct Publisher {
     records: Records,
     open: Option<Open>,
     is_dirty: bool,
-    notes: Vec<String>,
+    notes: Vec<Finding>,
 }
 
 impl Publisher {
@@ -151,8 +151,10 @@ impl Sink for Publisher {
                 // Any role at the source can write one, so it must not stop the tables' rows.
                 Err(fault) if change.message().is_some() => {
                     let sequence = self.open.map_or(0, |open| open.sequence);
-                    self.notes
-                        .push(format!("transaction {sequence} has been published without a part: {}.", fault.cause));
+                    self.notes.push(Code::NotCopied.finding(format!(
+                        "transaction {sequence} has been published without a part: {}.",
+                        fault.cause
+                    )));
                 }
                 encoded => {
                     encoded.map_err(|fault| Refusal { fault, change: Some(index), conflict: None, misfit: None })?
@@ -254,7 +256,7 @@ impl Sink for Publisher {
         unreachable!("a journal takes a load's rows by its own call")
     }
 
-    async fn finish(&mut self, _: &Ledger) -> Result<Vec<String>> {
+    async fn finish(&mut self, _: &Ledger) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 
@@ -288,7 +290,7 @@ impl Journal for Publisher {
         });
     }
 
-    fn take_notes(&mut self) -> Vec<String> {
+    fn take_notes(&mut self) -> Vec<Finding> {
         std::mem::take(&mut self.notes)
     }
 

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use millrace_kafka::{
     CONSUMER_BYTES, Clients, Closing, Producer, Reading, Resolve, TIMEOUT, TopicPlan, admin_options, partition,
 };
-use millrace_model::Result;
+use millrace_model::{Finding, Result};
 use rdkafka::{
     Offset, TopicPartitionList,
     admin::ResourceSpecifier,
@@ -173,7 +173,7 @@ impl Queues for Kafka {
         self.clients.delete_topic(&self.topic(queue)).await
     }
 
-    async fn risks(&self, queue: &str) -> Result<Vec<String>> {
+    async fn risks(&self, queue: &str) -> Result<Vec<Finding>> {
         let (producer, topic) = (self.producer()?, self.topic(queue));
         let (doing, own) = (format!("describe the topic {topic}"), topic.clone());
         let count = move || {
@@ -189,7 +189,8 @@ impl Queues for Kafka {
         let mut settings = settings.peekable();
         // The client passes over a refusal for one resource.
         if settings.peek().is_none() {
-            return Ok(vec![format!("the settings of the topic {topic} cannot be read. Grant DescribeConfigs on it.")]);
+            let message = format!("the settings of the topic {topic} cannot be read. Grant DescribeConfigs on it.");
+            return Ok(vec![millrace_model::Code::QueueAtRisk.finding(message)]);
         }
         Ok(risks::of_topic(&topic, &settings.collect(), brokers, replicas))
     }

@@ -10,7 +10,7 @@ use std::{fmt, ops::Range, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::{Fault, Result};
+use millrace_model::{Fault, Finding, Result};
 
 pub use completion::complete;
 pub use follower::Follower;
@@ -55,7 +55,7 @@ pub trait Queues: Send + Sync {
     async fn delete(&self, queue: &str) -> Result<()>;
 
     /// Its settings that could lose messages, each with its remedy.
-    async fn risks(&self, _queue: &str) -> Result<Vec<String>> {
+    async fn risks(&self, _queue: &str) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 }

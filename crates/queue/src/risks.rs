@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use millrace_model::{Code, Finding};
+
 pub(crate) fn of_topic(
     topic: &str,
     settings: &BTreeMap<String, String>,
     brokers: usize,
     replicas: usize,
-) -> Vec<String> {
+) -> Vec<Finding> {
     let number = |value: &str| value.parse::<i64>().unwrap_or(-1);
     let risk = |(name, value): (&String, &String)| {
         let (wanted, harm) = match name.as_str() {
@@ -21,15 +23,17 @@ pub(crate) fn of_topic(
             "min.insync.replicas" if replicas > 2 && number(value) < 2 => ("2", "a change may be on one broker only"),
             _ => return None,
         };
-        Some(format!("the topic {topic} has {name}={value}, so {harm}. Set {name}={wanted} on it with kafka-configs."))
+        Some(Code::QueueAtRisk.finding(format!(
+            "the topic {topic} has {name}={value}, so {harm}. Set {name}={wanted} on it with kafka-configs."
+        )))
     };
-    let mut found: Vec<String> = settings.iter().filter_map(risk).collect();
+    let mut found: Vec<Finding> = settings.iter().filter_map(risk).collect();
     found.extend((replicas < brokers.min(3)).then(|| {
-        format!(
+        Code::QueueAtRisk.finding(format!(
             "the topic {topic} is on only {replicas} of {brokers} brokers. Add replicas with kafka-reassign-partitions, \
              and run Millrace with --replication-factor {}.",
             brokers.min(3)
-        )
+        ))
     }));
     found
 }

@@ -1,6 +1,6 @@
 //! What every database does about a schema change, and why it may refuse a load.
 
-use millrace_model::{Fault, TableName, definitions::Ddl};
+use millrace_model::{Code, Fault, Finding, TableName, definitions::Ddl};
 
 use crate::Consent;
 
@@ -49,9 +49,26 @@ pub fn has_rows_fault(stream: &str, tables: &[String]) -> Fault {
     )
 }
 
+/// The same before a stream has begun.
+pub fn has_rows_finding(stream: &str, tables: &[String]) -> Option<Finding> {
+    let cause = has_rows_fault(stream, tables).cause;
+    let remedy =
+        format!("Remove them; or, once the stream has stopped for them, run `millrace load {stream}` to replace them.");
+    (!tables.is_empty()).then(|| Code::TableHasRows.finding(format!("{cause}. {remedy}")))
+}
+
+/// Two streams into one table would write each row twice, and a load would wipe the other's rows.
+pub fn filled_twice(other: &str, table: &TableName) -> Fault {
+    Fault::setup(
+        format!("the stream {other} also fills {table} at this destination"),
+        "Exclude the table from one of the two subscriptions, or give two sources the same source_column.",
+    )
+}
+
 pub fn new_table_has_rows(table: &str) -> Fault {
-    Fault::blocked(
+    let fault = Fault::blocked(
         format!("the source has a new table {table}, and the destination already has one with rows"),
         "Rename, drop or empty it there, or resume with --force to have its rows replaced.",
-    )
+    );
+    Fault { can_force: true, ..fault }
 }

@@ -3,7 +3,7 @@
 
 use async_trait::async_trait;
 use millrace_model::{
-    Header, Result,
+    Finding, Header, Result,
     request::{Keys, Notice, Request},
 };
 
@@ -42,7 +42,7 @@ pub trait Journal: Send {
     fn end(&mut self) -> Result<()>;
 
     /// On the applications' messages that it has left out, since they were too large.
-    fn take_notes(&mut self) -> Vec<String>;
+    fn take_notes(&mut self) -> Vec<Finding>;
 
     /// Returns why the request's condition could not judge a row, if so.
     async fn load(&mut self, rows: LoadedRows<'_>) -> Result<Option<String>>;

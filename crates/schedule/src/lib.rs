@@ -15,9 +15,9 @@ pub mod runs;
 mod sink;
 mod stage;
 
-pub use alteration::{Treatment, has_rows_fault, new_table_has_rows, would_lose_rows};
+pub use alteration::{Treatment, filled_twice, has_rows_fault, has_rows_finding, new_table_has_rows, would_lose_rows};
 pub use database::{LastRow, TargetStream, superseded, wrong_signature};
-pub use examiner::{Examined, Examiner};
+pub use examiner::{Examined, Examiner, ObjectExaminer, Unfit};
 pub use journal::{Journal, LoadedRows, Showing};
 pub use ledger::{Chunk, Ledger, Membership, Progress, Terms, Ticket};
 pub use recorder::{Recorder, Stamp};

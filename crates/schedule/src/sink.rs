@@ -4,8 +4,9 @@ use std::{pin::Pin, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use millrace_model::report::Preflight;
 use millrace_model::{
-    Change, Conflict, Fault, Position, Result, Shape, TableName, TableRef,
+    Change, Conflict, Fault, Finding, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
     schema::{Description, SchemaChange, SequenceValues},
@@ -75,7 +76,7 @@ pub struct Altered {
     /// The statements that `ddl = "stop"` holds back. Nothing of their transaction may be committed.
     pub held: Vec<String>,
     /// For the operator.
-    pub notes: Vec<String>,
+    pub notes: Vec<Finding>,
 }
 
 impl From<Fault> for Box<Refusal> {
@@ -95,7 +96,7 @@ pub struct TableRows {
 }
 
 /// Work that runs beside the stream, and returns notes. It may be dropped and started again.
-pub type Build = Pin<Box<dyn Future<Output = Result<Vec<String>>> + Send>>;
+pub type Build = Pin<Box<dyn Future<Output = Result<Vec<Finding>>> + Send>>;
 
 pub fn nothing_to_build() -> Build {
     Box::pin(std::future::ready(Ok(Vec::new())))
@@ -199,7 +200,7 @@ pub trait Sink: Send {
     }
 
     /// Returns notes.
-    async fn set_sequences(&mut self, _values: &SequenceValues) -> Result<Vec<String>> {
+    async fn set_sequences(&mut self, _values: &SequenceValues) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 
@@ -235,7 +236,12 @@ pub trait Sink: Send {
     }
 
     /// What would keep these tables from taking changes, each with its remedy. It needs no claim.
-    async fn check(&mut self, _tables: &[TableRef]) -> Result<Vec<String>> {
+    async fn check(&mut self, _tables: &[TableRef]) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
+
+    /// What would keep a stream from starting here. It needs no claim, and changes nothing.
+    async fn preflight(&mut self, _planned: &Preflight) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 
@@ -245,7 +251,7 @@ pub trait Sink: Send {
     }
 
     /// Adds what ties tables together, once all stand at one position. Safe to repeat. Returns notes.
-    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>>;
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<Finding>>;
 
     /// Removes the stream's own records, and puts back what was changed for its sake. Copied data stays. Returns notes
     /// on what else does.

@@ -270,7 +270,7 @@ impl Replay {
         state.wanted.extend(altered.replace.into_iter().chain(altered.restart));
         state.aside.extend(altered.aside);
         state.wants.0 += u64::from(altered.needs_description);
-        self.notes.extend(altered.notes);
+        self.notes.extend(altered.notes.iter().map(ToString::to_string));
     }
 
     pub(crate) async fn call(&mut self, call: Call, payload: Bytes) -> Result<(), Setback> {
@@ -319,9 +319,9 @@ impl Replay {
             Call::Build(table, snapshot) => {
                 // It has a connection of its own, and is the first of its commit.
                 let build = sink.build(&table, snapshot);
-                self.notes.extend(build.await?);
+                self.notes.extend(build.await?.iter().map(ToString::to_string));
             }
-            Call::Finish => self.notes.extend(sink.finish(ledger).await?),
+            Call::Finish => self.notes.extend(sink.finish(ledger).await?.iter().map(ToString::to_string)),
         }
         Ok(())
     }

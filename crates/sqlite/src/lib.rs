@@ -62,6 +62,14 @@ pub async fn open(path: &Path) -> Result<Box<dyn Driver>> {
     .await
 }
 
+/// Leaves the file and its journal mode as they are.
+pub async fn open_to_read(path: &Path) -> Result<Box<dyn Driver>> {
+    Connection::open(
+        SqliteConnectOptions::new().filename(path).read_only(true).busy_timeout(PATIENCE).disable_statement_logging(),
+    )
+    .await
+}
+
 /// Moves what no reader still needs from the log into the file itself, which may be copied without its log.
 pub async fn checkpoint(path: &Path) -> Result<()> {
     let done = open(path).await?.execute(vec!["PRAGMA wal_checkpoint(PASSIVE)".into()]).await;

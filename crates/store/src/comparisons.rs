@@ -15,12 +15,18 @@ const ADD: &str = "INSERT INTO comparisons (stream, asked) VALUES ($1, $2::jsonb
 
 /// The last comparison of all of a stream's rows.
 pub struct LastDiff {
-    pub ended_at: String,
     pub age: Duration,
-    pub differences: u64,
 }
 
 impl Edit {
+    /// Ends it, unless it has ended.
+    pub async fn give_up_comparison(&mut self, number: u64) -> Result<()> {
+        let query =
+            sqlx::query("UPDATE comparisons SET outcome = $2, ended_at = now() WHERE number = $1 AND outcome IS NULL");
+        let query = query.bind(number as i64).bind(encode(&Err::<(), _>(Fault::passing("it was given up"))));
+        query.execute(&mut *self.transaction).in_time(&self.store, "write to the store").await.map(drop)
+    }
+
     /// Returns its number.
     pub async fn add_comparison(&mut self, stream: &Id, asked: &Comparison) -> Result<u64> {
         let query = sqlx::query_scalar(ADD).bind(stream.as_str()).bind(encode(asked));
@@ -68,17 +74,13 @@ impl Store {
     }
 
     pub async fn last_diff(&self, stream: &Id) -> Result<Option<LastDiff>> {
-        let query = sqlx::query_as(
-            "SELECT to_char(ended_at AT TIME ZONE 'UTC', 'YYYY-MM-DD\"T\"HH24:MI:SS\"Z\"'), extract(epoch FROM now() - ended_at)::float8, remaining
-             FROM comparisons WHERE stream = $1 AND remaining IS NOT NULL ORDER BY number DESC LIMIT 1",
+        let query = sqlx::query_scalar(
+            "SELECT extract(epoch FROM now() - ended_at)::float8 FROM comparisons
+             WHERE stream = $1 AND remaining IS NOT NULL ORDER BY number DESC LIMIT 1",
         );
-        let found: Option<(String, f64, i64)> =
+        let age: Option<f64> =
             query.bind(stream.as_str()).fetch_optional(&self.pool()).in_time(self, "read the store").await?;
-        Ok(found.map(|(ended_at, age, rows)| LastDiff {
-            ended_at,
-            age: Duration::from_secs_f64(age.max(0.0)),
-            differences: rows as u64,
-        }))
+        Ok(age.map(|age| LastDiff { age: Duration::from_secs_f64(age.max(0.0)) }))
     }
 
     /// Takes the place of any earlier one. Returns its round.

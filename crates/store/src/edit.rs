@@ -1,5 +1,6 @@
 //! Control's changes to definitions and to the plan: all or nothing.
 
+use millrace_model::audit::AuditEvent;
 use millrace_model::{
     Result,
     definitions::{Definitions, Kind},
@@ -50,6 +51,11 @@ impl Store {
 }
 
 impl Edit {
+    /// In the audit log, with this edit or not at all.
+    pub async fn record(&mut self, event: &AuditEvent) -> Result<()> {
+        audit::record(&self.store, &mut *self.transaction, [(None, event)]).await
+    }
+
     pub async fn commit(self) -> Result<()> {
         let Edit { definitions, plan, before: (old_definitions, old_plan), act, store, mut transaction } = self;
         let mut queries = Vec::new();

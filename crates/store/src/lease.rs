@@ -45,6 +45,8 @@ pub struct Lease {
     pub(crate) store: Store,
     service: Service,
     faulted: Arc<AtomicBool>,
+    /// The last worker's fault needs a person, and may still hold.
+    pub was_stopped: bool,
     /// Its name in the audit log.
     subject: Arc<str>,
     is_said_to_run: Arc<AtomicBool>,
@@ -75,7 +77,7 @@ impl Save {
 impl Lease {
     /// Starts a new epoch, unless another live instance holds the lease.
     pub(crate) async fn acquire(node: &Node, service: Service, work: &Id, revision: u64) -> Result<Option<Self>> {
-        let granted: Option<(i64, bool)> = sqlx::query_as(
+        let granted: Option<(i64, bool, bool)> = sqlx::query_as(
             "INSERT INTO leases AS held (service, work, instance, epoch, revision)
              SELECT $1, $2, $3, extract(epoch FROM clock_timestamp()) * 1000, $4
              WHERE $2 IN (SELECT id FROM captures UNION ALL SELECT id FROM streams) AND $3 IN (SELECT name FROM live_instances)
@@ -85,7 +87,7 @@ impl Lease {
              SET instance = $3, epoch = greatest(held.epoch + 1, excluded.epoch), revision = $4,
                  fault = CASE WHEN held.instance = $3 AND held.revision = $4 THEN held.fault END
              WHERE held.instance = $3 OR held.instance NOT IN (SELECT name FROM live_instances)
-             RETURNING epoch, fault IS NOT NULL",
+             RETURNING epoch, fault IS NOT NULL, coalesce(fault ->> 'severity' = 'setup', false)",
         )
         .bind(service.name())
         .bind(work.as_str())
@@ -95,7 +97,8 @@ impl Lease {
         .in_time(&node.store, "take a lease in the store").await?;
         let plan = node.plan();
         let source = || plan.capture(work).map(|capture| format!("source {}", capture.source));
-        Ok(granted.map(|(epoch, faulted)| Self {
+        Ok(granted.map(|(epoch, faulted, was_stopped)| Self {
+            was_stopped,
             work: work.clone(),
             epoch: epoch as u64,
             store: node.store.clone(),

@@ -68,6 +68,33 @@ impl Store {
         opened.map_err(|_| Fault::passing("the store does not answer"))?
     }
 
+    /// Connects to a store that is there, and changes nothing. `None` if there is none.
+    pub async fn peek(endpoint: &Endpoint) -> Result<Option<Self>> {
+        const DOING: &str = "read the store";
+        let options = link::reach(endpoint).await?;
+        let mut connection = options.connect().await.doing("connect to the store")?;
+        let exists = "SELECT EXISTS (SELECT FROM pg_catalog.pg_tables WHERE schemaname = 'millrace' AND tablename = 'installation')";
+        let mut id = None;
+        if sqlx::query_scalar(exists).fetch_one(&mut connection).await.doing(DOING)? {
+            id = Some(
+                sqlx::query_scalar("SELECT id FROM millrace.installation")
+                    .fetch_one(&mut connection)
+                    .await
+                    .doing(DOING)?,
+            );
+        }
+        connection.close().await.doing(DOING)?;
+        Ok(id.map(|id| Self::linked(endpoint, options, id)))
+    }
+
+    fn linked(endpoint: &Endpoint, options: sqlx::postgres::PgConnectOptions, id: String) -> Self {
+        Self {
+            how_to_drop: endpoint.how_to_drop_store().into(),
+            link: Link::new(endpoint.clone(), options),
+            installation: Installation(Id::from_stored(id)),
+        }
+    }
+
     async fn set_up(endpoint: &Endpoint) -> Result<Self> {
         let options = link::reach(endpoint).await?;
         let mut connection = options.connect().await.doing("connect to the store")?;
@@ -97,11 +124,7 @@ impl Store {
             .await
             .doing("read the store")?;
         connection.close().await.doing("set up the store")?;
-        Ok(Self {
-            how_to_drop: endpoint.how_to_drop_store().into(),
-            link: Link::new(endpoint.clone(), options),
-            installation: Installation(Id::from_stored(id)),
-        })
+        Ok(Self::linked(endpoint, options, id))
     }
 
     /// Returns once the store is another installation's, as it is after one has been lost and set up anew.

@@ -71,15 +71,17 @@ impl Store {
         Ok(saved.map(|saved| saved.cursor.at).unwrap_or_default())
     }
 
-    /// The sequence and the position that apply has reported for each stream of a capture.
-    pub async fn delivered(&self, capture: &Id) -> Result<HashMap<Id, (u64, Position)>> {
+    /// The sequence and the position that apply has reported for each stream of a capture, and the position that all its tables have.
+    pub async fn delivered(&self, capture: &Id) -> Result<HashMap<Id, (u64, Position, Position)>> {
         let json: String = sqlx::query_scalar(
-            "SELECT coalesce(json_object_agg(id, json_build_array(report -> 'sequence', report -> 'position')), '{}')::text
+            "SELECT coalesce(json_object_agg(id, json_build_array(report -> 'sequence', report -> 'position',
+                 coalesce(report #> '{held,position}', report -> 'position'))), '{}')::text
              FROM streams JOIN leases ON service = 'apply' AND work = id WHERE capture = $1 AND report IS NOT NULL",
         )
         .bind(capture.as_str())
         .fetch_one(&self.pool())
-        .in_time(self, "read the store").await?;
+        .in_time(self, "read the store")
+        .await?;
         decode(&json)
     }
 

@@ -1,6 +1,7 @@
 //! What would keep a destination's tables from taking changes.
 
-use millrace_model::{Fault, Result, TableRef, printable};
+use millrace_model::report::Preflight;
+use millrace_model::{Code, Finding, Result, TableRef};
 
 use crate::{Holds, Tabular, catalog::DONE, schema::Form, write::differs};
 
@@ -21,19 +22,37 @@ impl Tabular {
         }
     }
 
-    pub(crate) async fn check_tables(&mut self, tables: &[TableRef]) -> Result<Vec<String>> {
+    pub(crate) async fn check_tables(&mut self, tables: &[TableRef]) -> Result<Vec<Finding>> {
         if self.session.describe(DONE).await?.is_none() {
             let stream = &self.stream.name;
-            return Ok(vec![format!(
+            return Ok(vec![Code::TableMissing.finding(format!(
                 "the done-message table {DONE} is gone from the destination. Run `millrace load {stream}`."
-            )]);
+            ))]);
         }
         self.read_forms().await?;
         let mut findings = Vec::new();
         for table in tables {
             let Some(form) = self.forms.get(table.id).filter(|form| !form.is_partitioned).cloned() else { continue };
-            findings.extend(self.check_fit(&form).await.err().as_ref().map(Fault::to_string));
+            findings.extend(self.check_fit(&form).await.err().map(|fault| Code::ColumnsDiffer.finding(fault)));
         }
-        Ok(findings.iter().map(|finding| printable(finding)).collect())
+        Ok(findings)
+    }
+
+    /// Whether the tables that a load would fill have rows that are not the stream's.
+    pub(crate) async fn check_empty(&mut self, planned: &Preflight) -> Result<Vec<Finding>> {
+        if planned.stream.is_some() && self.session.describe(DONE).await?.is_some() {
+            self.read_forms().await?;
+        }
+        let mut with_rows = Vec::new();
+        for table in planned.tables.iter().filter(|_| planned.is_loaded) {
+            let name = self.name_at(table);
+            if self.forms.named(table).is_none()
+                && self.session.describe(&name).await?.is_some()
+                && self.has_rows(&name).await?
+            {
+                with_rows.push(name);
+            }
+        }
+        Ok(Vec::from_iter(millrace_schedule::has_rows_finding(&planned.name, &with_rows)))
     }
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::HashMap;
 use millrace_model::{
-    Change, Position, Result, Shape, TableName, TableRef,
+    Change, Finding, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
     schema::{Description, SchemaChange},
@@ -37,6 +37,7 @@ pub use driver::{DbError, Dialect, Driver, Problem, Rows, Sql, Syntax};
 pub use schema::{Declared, Wanted};
 pub use value::{Cell, Holds, Source};
 
+use millrace_model::report::Preflight;
 use schema::{Forms, Occasion};
 use session::Session;
 
@@ -135,11 +136,15 @@ impl Sink for Tabular {
         Ok(Box::new(compare::Comparer::open(own, asked).await?))
     }
 
-    async fn check(&mut self, tables: &[TableRef]) -> Result<Vec<String>> {
+    async fn check(&mut self, tables: &[TableRef]) -> Result<Vec<Finding>> {
         self.check_tables(tables).await
     }
 
-    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    async fn preflight(&mut self, planned: &Preflight) -> Result<Vec<Finding>> {
+        self.check_empty(planned).await
+    }
+
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         self.create_indexes(ledger).await
     }
 

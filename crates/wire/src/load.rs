@@ -1,6 +1,7 @@
 //! The payload of load queues and comparison queues. An attempt's number serves as its epoch.
 
 use bytes::Bytes;
+use millrace_model::compare::{Digest, SourceSchema};
 use millrace_model::{
     Fault, Position,
     compare::ComparedTable,
@@ -19,6 +20,7 @@ const END: u64 = 2;
 const ROWS: u64 = 3;
 const COMPARE: u64 = 4;
 const SUMS: u64 = 5;
+const DIGESTS: u64 = 6;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum LoadEntry {
@@ -33,6 +35,8 @@ pub enum LoadEntry {
         table: u32,
         sums: Vec<u64>,
     },
+    /// Some of a comparison's. They come before its sums, and end with an empty list.
+    Digests(Vec<Digest>),
     /// Nothing more will come for requests up to this one.
     End {
         request: u64,
@@ -57,6 +61,8 @@ pub struct CompareStart {
     pub snapshot: Position,
     /// Sums follow in this order, and then rows.
     pub tables: Vec<ComparedTable>,
+    #[serde(default)]
+    pub schema: Option<Box<SourceSchema>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,6 +98,10 @@ impl LoadEntry {
                 [COMPARE, *round].into_iter().for_each(|number| put(&mut out, number));
                 serde_json::to_writer(&mut out, start).expect("it has only string keys");
             }
+            LoadEntry::Digests(digests) => {
+                put(&mut out, DIGESTS);
+                serde_json::to_writer(&mut out, digests).expect("digests have only string keys");
+            }
             LoadEntry::Sums { table, sums } => {
                 [SUMS, (*table).into()].iter().chain(sums).for_each(|number| put(&mut out, *number))
             }
@@ -111,6 +121,7 @@ impl LoadEntry {
         match take(input)? {
             START => serde_json::from_slice(input).ok().map(LoadEntry::Start),
             COMPARE => Some(LoadEntry::Compare { round: take(input)?, start: serde_json::from_slice(input).ok()? }),
+            DIGESTS => serde_json::from_slice(input).ok().map(LoadEntry::Digests),
             SUMS => Some(LoadEntry::Sums {
                 table: take(input)?.try_into().ok()?,
                 sums: std::iter::from_fn(|| take(input)).collect(),

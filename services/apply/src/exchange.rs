@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
+use millrace_model::compare::NotCompared;
 use millrace_model::{
     Fault, Id, Result,
     compare::{Ask, Compared, Comparison, Ranges},
 };
 use millrace_queue::{Messages, Queues, complete};
-use millrace_schedule::{Examined, Examiner};
+use millrace_schedule::{Examined, Examiner, Unfit};
 use millrace_store::Store;
 use millrace_wire::{CompareStart, LoadEntry, LoadReader, Rows};
 use tokio::sync::{oneshot, watch};
@@ -17,15 +18,24 @@ const ANSWER_EVERY: Duration = Duration::from_millis(250);
 /// What the stream hands over once it has come to the snapshot.
 pub(crate) type Opened = (Box<dyn Examiner>, Vec<Examined>);
 
+pub(crate) struct Outcome {
+    pub compared: Compared,
+    /// The tables that the destination lacks, and that a repair is to load.
+    pub missing: Vec<u32>,
+}
+
 pub(crate) struct Exchange {
     pub store: Store,
     pub queues: Arc<dyn Queues>,
     pub stream: Id,
+    pub name: String,
     pub queue: String,
     pub ask: Ask,
     pub asked: Comparison,
     /// How long the stream can wait for the snapshot.
     pub patience: Duration,
+    /// It fails rather than leave a table out, as a load and a switchover's copy must.
+    pub must_be_whole: bool,
 }
 
 struct Inflow {
@@ -66,15 +76,17 @@ impl Inflow {
         }
     }
 
-    /// Hands the examiner one table's rows.
-    async fn rows(&mut self, examiner: &mut dyn Examiner, examined: &Examined) -> Result<()> {
+    /// Hands the examiner one table's rows, or passes over them.
+    async fn rows(&mut self, mut examiner: Option<&mut dyn Examiner>, examined: &Examined) -> Result<()> {
         let mut due = 0;
         loop {
             match self.next().await? {
                 LoadEntry::Rows(Rows { table, before, count, last, data, .. })
                     if table == examined.table.id && before == due =>
                 {
-                    examiner.take_rows(examined, data).await?;
+                    if let Some(examiner) = &mut examiner {
+                        examiner.take_rows(examined, data).await?;
+                    }
                     due += count;
                     if last {
                         return Ok(());
@@ -91,7 +103,7 @@ impl Exchange {
         self,
         started: oneshot::Sender<CompareStart>,
         opened: oneshot::Receiver<Opened>,
-    ) -> Result<Compared> {
+    ) -> Result<Outcome> {
         let (queues, queue) = (&*self.queues, &self.queue);
         queues.create(queue).await?;
         let end = queues.offsets(queue).await?.end;
@@ -123,7 +135,7 @@ impl Exchange {
         inflow: &mut Inflow,
         started: oneshot::Sender<CompareStart>,
         opened: oneshot::Receiver<Opened>,
-    ) -> Result<Compared> {
+    ) -> Result<Outcome> {
         let late = |_| {
             Fault::blocked(
                 format!("the source gave no snapshot within {} seconds", self.patience.as_secs()),
@@ -133,24 +145,58 @@ impl Exchange {
         let _ = started.send(tokio::time::timeout(self.patience, inflow.start()).await.map_err(late)??);
         let (mut examiner, tables) =
             opened.await.map_err(|_| Fault::passing("the stream has changed since the snapshot"))?;
+        let mut has_digests = self.ask.with_schema;
+        while let Some(objects) = examiner.objects().filter(|_| has_digests) {
+            let LoadEntry::Digests(digests) = inflow.next().await? else { return Err(out_of_step()) };
+            objects.compare_digests(&digests).await?;
+            has_digests = !digests.is_empty();
+        }
+        let (mut unfit, mut missing) = (Vec::new(), Vec::new());
+        for examined in &tables {
+            let Some(why) = examiner.unfit(examined).await? else { continue };
+            let (id, load) = (
+                examined.table.id,
+                format!("`millrace load {} --table {}`", self.name, examined.table.name.shell_word()),
+            );
+            unfit.push(id);
+            let reason = match why {
+                Unfit::Missing if self.asked.mends && !self.must_be_whole => {
+                    missing.push(id);
+                    continue;
+                }
+                Unfit::Missing => format!("it does not exist at the destination. Run {load}."),
+                Unfit::Columns(how) => {
+                    format!("{how} at the destination. Make it match the source's, or drop it and run {load}.")
+                }
+            };
+            let not_compared = NotCompared::new(examined.table.target(), reason);
+            if self.must_be_whole {
+                return Err(Fault::blocked(not_compared, ""));
+            }
+            examiner.found().not_compared.push(not_compared);
+        }
         let mut differing = BTreeMap::new();
         for examined in tables.iter().filter(|examined| examined.compared.hashing.is_some()) {
-            let ours = examiner.sums(examined).await?;
+            let is_fit = !unfit.contains(&examined.table.id);
+            let ours = if is_fit { examiner.sums(examined).await? } else { None };
             match inflow.next().await? {
-                LoadEntry::Sums { table, sums } if table == examined.table.id => {
-                    differing.extend(Ranges::differing(&sums, ours.as_deref()).map(|ranges| (table, ranges)))
-                }
+                LoadEntry::Sums { table, sums } if table == examined.table.id => differing
+                    .extend(Ranges::differing(&sums, ours.as_deref()).filter(|_| is_fit).map(|ranges| (table, ranges))),
                 _ => return Err(out_of_step()),
             }
         }
         self.store.answer(inflow.round, 0, Some(&differing)).await?;
         for examined in &tables {
             let ranges = differing.get(&examined.table.id);
-            if ranges.is_some() || examined.compared.hashing.is_none() {
-                inflow.rows(&mut *examiner, examined).await?;
+            if ranges.is_none() && examined.compared.hashing.is_some() {
+                continue;
+            } else if unfit.contains(&examined.table.id) {
+                inflow.rows(None, examined).await?;
+            } else {
+                inflow.rows(Some(&mut *examiner), examined).await?;
                 examiner.compare(examined, ranges).await?;
             }
         }
-        Ok(examiner.finish(&self.asked))
+        Ok(Outcome { compared: examiner.finish(&self.asked), missing })
     }
 }

@@ -1,9 +1,11 @@
 //! Looks at a stream's destination and queues without changing them.
 
+use std::path::Path;
 use std::{convert::Infallible, sync::Arc};
 
+use millrace_model::report::Preflight;
 use millrace_model::{
-    Id, Result, TableName,
+    Code, Finding, Id, Result, Secrets, TableName,
     definitions::Mode,
     report::{About, DestinationInquiry, Phase},
 };
@@ -14,7 +16,7 @@ use millrace_store::{Node, Plan};
 
 use crate::sinks;
 
-async fn look(node: &Node, queues: &dyn Queues, id: &Id) -> Result<Vec<String>> {
+async fn look(node: &Node, queues: &dyn Queues, id: &Id) -> Result<Vec<Finding>> {
     let (plan, installation) = (node.plan(), &node.store.installation);
     let Some(stream) = plan.stream(id) else { return Ok(Vec::new()) };
     let mut findings = queues.risks(&stream.stream_queue(installation)).await?;
@@ -33,17 +35,38 @@ async fn look(node: &Node, queues: &dyn Queues, id: &Id) -> Result<Vec<String>> 
         // The source's check reports a rule that does not fit its table.
         let Ok(shape) = sent_shape(table) else { continue };
         let checked = sink.check_procedure(&Recorder::new(table, &Arc::new(shape)).output).await;
-        findings.extend(checked.err().map(|fault| fault.to_string()));
+        findings.extend(checked.err().map(|fault| Code::ProcedureDiffers.finding(fault)));
     }
     Ok(findings)
 }
 
-async fn answer(node: Node, queues: Arc<dyn Queues>, inquiry: DestinationInquiry) -> Vec<String> {
-    let findings = match inquiry.about {
-        About::Stream(stream) => look(&node, &*queues, &stream).await,
-        About::Connection(settings) => sinks::try_connection(&node, &settings).await.map(|()| Vec::new()),
+fn or_unusable(findings: Result<Vec<Finding>>) -> Vec<Finding> {
+    findings.unwrap_or_else(|fault| vec![Code::DestinationUnusable.finding(fault)])
+}
+
+/// What would keep a stream from starting at its destination. `files` is the folder for SQLite's files.
+pub async fn preflight(
+    planned: &Preflight,
+    installation: Id,
+    secrets: &Arc<dyn Secrets>,
+    files: &Path,
+) -> Vec<Finding> {
+    let trying = async {
+        match sinks::open_to_try(planned, installation, secrets, files).await? {
+            Some(mut sink) => sink.preflight(planned).await,
+            None => Ok(Vec::new()),
+        }
     };
-    findings.unwrap_or_else(|fault| vec![fault.to_string()])
+    or_unusable(trying.await)
+}
+
+async fn answer(node: Node, queues: Arc<dyn Queues>, inquiry: DestinationInquiry) -> Vec<Finding> {
+    match inquiry.about {
+        About::Stream(stream) => or_unusable(look(&node, &*queues, &stream).await),
+        About::Planned(planned) => {
+            preflight(&planned, node.store.installation.0.clone(), &node.secrets, &node.files).await
+        }
+    }
 }
 
 pub(crate) async fn answer_inquiries(node: Node, queues: Arc<dyn Queues>) -> Infallible {

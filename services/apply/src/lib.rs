@@ -9,7 +9,10 @@ mod null;
 mod progress;
 mod reporter;
 mod sinks;
+mod verified;
 mod worker;
+
+pub use inspect::preflight;
 
 use std::{convert::Infallible, sync::Arc};
 

@@ -1,7 +1,7 @@
 //! The destination `null:`, which takes everything and keeps nothing. Its ledger is in the store.
 
 use async_trait::async_trait;
-use millrace_model::{Change, Result, TableName, definitions::OnConflict};
+use millrace_model::{Change, Finding, Result, TableName, definitions::OnConflict};
 use millrace_schedule::{Durability, Ledger, Progress, Refusal, Settled, Sink, TableEntry, TableRows};
 use millrace_store::{Lease, Save};
 
@@ -41,7 +41,7 @@ impl Sink for Null {
         Ok(())
     }
 
-    async fn finish(&mut self, _: &Ledger) -> Result<Vec<String>> {
+    async fn finish(&mut self, _: &Ledger) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 

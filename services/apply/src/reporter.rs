@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use millrace_model::compare::{Compared, Comparison};
 use millrace_model::{
-    Result,
+    Finding, Result, TableRef,
     api::State,
-    printable,
     report::{Phase, StreamReport, TableReport, Totals},
 };
 use millrace_schedule::{Durability, Ledger, TableEntry};
@@ -118,7 +118,13 @@ impl Reporter {
         self.latest.send_modify(|standing| {
             if standing.tables.is_none() || ledger.unsaved().next().is_some() {
                 let tables: Vec<TableReport> = ledger.tables().map(TableEntry::report).collect();
-                standing.report.tables_aside = tables.iter().filter(|table| table.phase == Phase::Aside).count();
+                let aside = tables.iter().filter(|table| table.phase == Phase::Aside);
+                standing.report.aside = aside.map(|own| TableRef { binding: None, ..own.table.clone() }).collect();
+                // A load replaces the rows that have differed.
+                let keeps_rows = |name: &String| {
+                    tables.iter().any(|own| own.awaits.is_none() && own.table.target().to_string() == *name)
+                };
+                standing.report.verified.rows.retain(|name, _| keeps_rows(name));
                 if standing.tables.as_deref() != Some(&tables) {
                     standing.tables = Some(tables.into());
                 }
@@ -154,7 +160,10 @@ impl Reporter {
                     .collect(),
                 exported: report.exported.take().filter(|_| awaits_hand),
                 awaits_hand,
-                tables_aside: report.tables_aside,
+                aside: std::mem::take(&mut report.aside),
+                verified: std::mem::take(&mut report.verified),
+                held: ledger.lagging(),
+                skipped: progress.skipped,
                 lost: progress.lost.clone(),
                 load,
                 counts: progress.counts,
@@ -172,8 +181,8 @@ impl Reporter {
     }
 
     /// Keeps the newest, each once.
-    pub(crate) fn add_notes(&self, notes: Vec<String>) {
-        for note in notes.iter().map(|note| printable(note)) {
+    pub(crate) fn add_notes(&self, notes: Vec<Finding>) {
+        for note in notes {
             self.latest.send_if_modified(|standing| {
                 let kept = &mut standing.report.notes;
                 let is_new = !kept.contains(&note);
@@ -188,7 +197,21 @@ impl Reporter {
     }
 
     pub(crate) fn forget_notes(&self) {
-        self.latest.send_modify(|standing| standing.report.notes.clear());
+        self.latest.send_modify(|standing| {
+            standing.report.notes.clear();
+            standing.report.verified.objects.clear();
+        });
+    }
+
+    /// `tables` are those whose rows it has compared.
+    pub(crate) fn compared(&self, asked: &Comparison, tables: &[&TableRef], outcome: &Result<Compared>) {
+        self.latest
+            .send_modify(|standing| crate::verified::take_in(&mut standing.report, &self.name, asked, tables, outcome));
+    }
+
+    /// Whether the last worker's fault needed a person.
+    pub(crate) fn was_stopped(&self) -> bool {
+        self.lease.was_stopped
     }
 
     pub(crate) async fn flush(&self) -> Result<()> {

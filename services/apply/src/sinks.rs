@@ -1,8 +1,11 @@
 //! Chooses a stream's sink by the kind of its destination.
 
+use std::{path::Path, sync::Arc};
+
 use millrace_kafka::{Clients, Reading};
+use millrace_model::report::Preflight;
 use millrace_model::{
-    Fault, Result, UrlKind,
+    Fault, Id, Result, Secrets, UrlKind,
     definitions::{DdlRules, Destination, Mode},
 };
 use millrace_postgres::{Endpoint, Server, Target};
@@ -79,15 +82,46 @@ pub(crate) async fn connect(node: &Node, stream: &StreamPlan, lease: &Lease) -> 
     Ok(sink.unwrap_or_else(|| Box::new(Null::new(lease.clone()))))
 }
 
-/// Files are made only once there is something to put in them, so they are not tried.
-pub(crate) async fn try_connection(node: &Node, Destination { url, options, topic, .. }: &Destination) -> Result<()> {
-    match url.kind() {
-        Some(UrlKind::Postgres) => Server::reach(&Endpoint::new(url, &node.secrets)?).await.map(drop),
-        Some(UrlKind::MySql) => millrace_mysql::connect(url, &*node.secrets).await.map(drop),
+/// A sink that is only asked questions, if there is a database to ask. A file that does not exist yet is not made.
+pub(crate) async fn open_to_try(
+    planned: &Preflight,
+    installation: Id,
+    secrets: &Arc<dyn Secrets>,
+    files: &Path,
+) -> Result<Option<Box<dyn Sink>>> {
+    let Destination { url, options, topic, .. } = &planned.settings;
+    let stream = TargetStream {
+        installation,
+        id: planned.stream.clone().unwrap_or_else(Id::random),
+        name: planned.name.clone(),
+        selection: Default::default(),
+        rules: DdlRules::new(planned.settings.ddl, &Default::default()),
+        origin: planned.origin.clone(),
+        relayed: false,
+        reverses: false,
+        trusted_owners: Vec::new(),
+        agents: 1,
+        fires_triggers: false,
+        calls_procedures: false,
+        link: None,
+    };
+    // No claim ends a session of the last epoch.
+    let (epoch, path) = (u64::MAX, files.join(url.file_name().unwrap_or_default()));
+    Ok(match url.kind() {
+        Some(UrlKind::Postgres) => {
+            Some(Box::new(Target::connect(Server::reach(&Endpoint::new(url, secrets)?).await?, stream, epoch).await?))
+        }
+        Some(UrlKind::MySql) => {
+            Some(Box::new(Tabular::new(millrace_mysql::connect(url, &**secrets).await?, stream, epoch)))
+        }
+        Some(UrlKind::Sqlite) if path.exists() => {
+            Some(Box::new(Tabular::new(millrace_sqlite::open_to_read(&path).await?, stream, epoch)))
+        }
         Some(UrlKind::Kafka) => {
             let topic = topic.as_ref().map(ToString::to_string).unwrap_or_default();
-            Reading::open(&Clients::of_definition(url, options, &node.secrets)?, &topic, false).await.map(drop)
+            Reading::open(&Clients::of_definition(url, options, secrets)?, &topic, false).await?;
+            None
         }
-        Some(UrlKind::Sqlite | UrlKind::File | UrlKind::Mailbox | UrlKind::Null) | None => Ok(()),
-    }
+        Some(UrlKind::Sqlite | UrlKind::File | UrlKind::Mailbox | UrlKind::Null) | None => None,
+    })
 }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
+use millrace_model::definitions::{Ddl, DdlRules};
 use millrace_model::{Fault, Result, Severity, definitions::LoadMode, report::StreamReport};
 use millrace_queue::{Queues, complete};
 use millrace_schedule::Terms;
@@ -50,6 +51,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
         mends,
         has_tables: stream.has_tables(),
         is_member: stream.members().is_some(),
+        keeps: DdlRules::new(stream.settings.ddl, &stream.shaping.rules).any(Ddl::Keep),
     };
     ledger.take_up();
     ledger.disregard_orders(last_order);

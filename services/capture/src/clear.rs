@@ -7,7 +7,8 @@ use millrace_store::{Lease, Node, Save};
 use crate::{
     connect,
     publication::{LOCK_RETRY, Wanted, pending, release},
-    state::{Capture, Checkpoint, Routed},
+    routed::Routed,
+    state::{Capture, Checkpoint},
 };
 
 pub(crate) async fn run(node: Node, lease: Lease) -> Result<()> {
@@ -37,7 +38,10 @@ pub(crate) async fn finish(capture: &Capture) -> Result<()> {
             let mut steps = source.layout(&Wanted::of(&plan, &own.id).subscriptions).await?.steps;
             steps.retain(|step| matches!(step, Step::Unpublish(_)));
             let mut routed: Routed = lease.tables().await?.unwrap_or_default();
-            routed.retain(|id| steps.iter().all(|step| step.table().id != *id));
+            for step in &steps {
+                routed.tables.remove(&step.table().id);
+                routed.entries.remove(&step.table().id);
+            }
             lease.save(Save::default().tables(Some(&routed))).await?;
             release(capture, &mut source, &plan, &steps).await?
         };

@@ -1,7 +1,7 @@
 //! Capture's part of switchovers: blocking the source's writes, and letting them in again.
 
 use millrace_model::{
-    Id, Result, TableRef,
+    Code, Id, Result, TableRef,
     switchover::{Guarding, Switchover},
     time,
 };
@@ -34,9 +34,14 @@ pub(crate) async fn set(
 ) -> Result<Option<String>> {
     for (switchover, guarding) in guards(plan, &capture.plan.id).filter(|(_, it)| *it != Guarding::Lift) {
         let layout = source.layout(&wanted.subscriptions).await?;
+        let unlogged = layout
+            .findings
+            .into_iter()
+            .filter(|it| it.subscription == switchover.subscription && it.finding.code == Code::TableUnlogged);
         let own = wanted.subscriptions.iter().zip(layout.tables);
         let own = own.filter(|(wish, _)| wish.subscription == switchover.subscription);
-        let (guard, tables): (_, Vec<TableRef>) = (&switchover.guard, own.flat_map(|(_, tables)| tables).collect());
+        let (guard, tables): (_, Vec<TableRef>) =
+            (&switchover.guard, own.flat_map(|(_, tables)| tables).chain(unlogged.filter_map(|it| it.table)).collect());
         let is_closed = capture.latest_report().guards.get(guard) == Some(&true);
         let outcome = match source.arm_guard(guard, &tables).await? {
             Outcome::Done if guarding != Guarding::Arm && !is_closed => {

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc};
 
 use millrace_model::{
-    Result, Secrets, definitions, printable,
+    Code, Finding, Result, Secrets, TableRef, definitions, printable,
     report::{Inquiry, Inspection},
 };
 use millrace_postgres::source::Step;
@@ -51,28 +51,33 @@ async fn look(inquiry: &Inquiry, secrets: &Arc<dyn Secrets>) -> Result<Inspectio
     changes.extend((added > 0).then(|| format!("publish {added} {}", if added == 1 { "table" } else { "tables" })));
     let notable = layout.steps.iter().filter(|step| !matches!(step, Step::Publish { identify: false, .. }));
     changes.extend(notable.map(|step| printable(&step.to_string())));
-    let mut gaps = if is_installed { source.risks(&inquiry.subscriptions, &layout).await? } else { Vec::new() };
+    let mut risks = if is_installed { source.risks(&inquiry.subscriptions, &layout).await? } else { Vec::new() };
     if is_installed && !source.has_triggers().await? {
-        gaps.push(NO_TRIGGERS.to_owned());
+        risks.push(Code::NoEventTriggers.finding(NO_TRIGGERS));
     }
     if source.has_outdated_triggers().await? {
-        gaps.push(
-            "its event triggers are an earlier version's. Have an administrator run what `millrace triggers` prints."
-                .into(),
-        );
+        let message =
+            "its event triggers are an earlier version's. Have an administrator run what `millrace triggers` prints.";
+        risks.push(Code::OutdatedEventTriggers.finding(message));
     }
-    gaps.extend(source.unreadable_sequences().await?.map(|names| {
-        printable(&format!(
+    risks.extend(source.unreadable_sequences().await?.map(|names| {
+        Code::SequenceUnreadable.finding(format!(
             "the values of these sequences do not follow: {names}. Grant SELECT on them to Millrace's role."
         ))
     }));
     let cannot_follow = source.fires_for_applied_rows(&layout).await?;
+    let ids: Vec<u32> = layout.tables.iter().flatten().map(|table| table.id).collect();
+    let targets =
+        |tables: &Vec<TableRef>| tables.iter().filter(|it| it.mode().has_table()).map(TableRef::target).collect();
+    let names = inquiry.subscriptions.iter().map(|wish| wish.subscription.clone());
     Ok(Inspection {
+        targets: names.zip(layout.tables.iter().map(targets)).collect(),
+        database: Some(source.database_facts(&ids).await?),
         changes,
         findings: layout.findings,
         misfits: layout.misfits,
         unmatched: layout.unmatched,
-        gaps,
+        risks,
         cannot_follow,
         wal_end: Some(source.wal_end().await?),
         ..Inspection::default()
@@ -98,17 +103,20 @@ pub async fn other_database(
     Ok(!system.is_same_database(&saved.system))
 }
 
-async fn queue_risks(node: &Node, queues: &dyn Queues, source: &str) -> Vec<String> {
+async fn queue_risks(node: &Node, queues: &dyn Queues, source: &str) -> Vec<Finding> {
     let plan = node.plan();
     let Some(own) = plan.capture_of(source) else {
         return Vec::new();
     };
-    queues.risks(&own.log_queue(&node.store.installation)).await.unwrap_or_else(|fault| vec![fault.to_string()])
+    queues
+        .risks(&own.log_queue(&node.store.installation))
+        .await
+        .unwrap_or_else(|fault| vec![Code::QueueAtRisk.finding(fault)])
 }
 
 async fn answer(node: Node, queues: Arc<dyn Queues>, inquiry: Inquiry) -> Inspection {
     let mut inspection = inspect(&inquiry, &node.secrets).await;
-    inspection.gaps.extend(queue_risks(&node, &*queues, &inquiry.source).await);
+    inspection.risks.extend(queue_risks(&node, &*queues, &inquiry.source).await);
     inspection
 }
 

@@ -17,7 +17,7 @@ use millrace_postgres::source::{Outcome, Source, Step};
 use millrace_rules::without_key;
 use millrace_store::{Plan, StreamPlan};
 
-use crate::state::{Capture, Routed};
+use crate::{routed::Routed, state::Capture};
 
 pub(crate) const LOCK_RETRY: Duration = Duration::from_secs(1);
 
@@ -127,9 +127,9 @@ pub(crate) async fn take(
     let (mut left, mut locks) = (BTreeSet::new(), Vec::new());
     for step in steps {
         let table = step.table();
-        let was_taken_out = matches!(step, Step::Publish { add: true, .. }) && routed.contains(&table.id);
-        let loss =
-            was_taken_out.then(|| Signal::Break(format!("someone took {} out of Millrace's publication", table.name)));
+        let was_taken_out = matches!(step, Step::Publish { add: true, .. }) && routed.tables.contains(&table.id);
+        let why = format!("someone took {} out of Millrace's publication", table.name);
+        let loss = was_taken_out.then(|| Signal::Gap(vec![table.id], why));
         let outcome = if locks.len() < MOST_BUSY { Some(source.take(step, loss.as_ref()).await?) } else { None };
         match outcome {
             Some(Outcome::Done) if matches!(step, Step::Publish { identify: true, .. }) => {
@@ -153,7 +153,7 @@ pub(crate) async fn release(
     plan: &Plan,
     removals: &[Step],
 ) -> Result<Option<String>> {
-    if let (_, Some(lock)) = take(capture, source, removals, &Routed::new()).await? {
+    if let (_, Some(lock)) = take(capture, source, removals, &Routed::default()).await? {
         return Ok(Some(lock));
     }
     if Wanted::of(plan, &capture.plan.id).membership().is_none()

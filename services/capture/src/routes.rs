@@ -5,17 +5,21 @@
 //! Where there are event triggers, they tell the router of each table that a command brings or takes
 //! away, and looking finds only what they had to leave undone.
 
+use std::collections::BTreeSet;
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use millrace_model::{Result, Route, Signal, printable, schema::SequenceValues};
+use millrace_model::report::{SubscriptionFinding, Wish};
+use millrace_model::{Code, Result, Route, Signal, printable, schema::SequenceValues};
 use millrace_postgres::source::{Layout, Source, Step};
 use millrace_store::{CapturePlan, MatchedRules, Plan, Save};
 
 use crate::{
+    drift,
     guards::{self, guards},
     peers,
     publication::{LOCK_RETRY, Wanted, pending, release, take},
-    state::{Capture, Routed},
+    routed::Routed,
+    state::Capture,
 };
 
 /// How often the source is searched for tables that have come or gone, and its sequences are read.
@@ -36,8 +40,8 @@ struct Follower<'a> {
     marked: Option<u64>,
     /// What `check` would find at the source has been logged.
     is_checked: bool,
-    /// The schema at the last look, while no triggers follow it.
-    fingerprint: Option<String>,
+    /// The log has been told that there are no event triggers.
+    has_warned: bool,
     sequences: SequenceValues,
 }
 
@@ -45,7 +49,7 @@ pub(crate) async fn follow(capture: &Capture, mut source: Source) -> Result<()> 
     let id = &capture.plan.id;
     source.install_triggers().await?;
     let routed = capture.lease.tables().await?.unwrap_or_default();
-    let (signalled, is_doubted, is_checked, marked, fingerprint, sequences) = Default::default();
+    let (signalled, is_doubted, is_checked, marked, has_warned, sequences) = Default::default();
     let mut follower = Follower {
         capture,
         source,
@@ -55,7 +59,7 @@ pub(crate) async fn follow(capture: &Capture, mut source: Source) -> Result<()> 
         owes_routes: true,
         is_checked,
         marked,
-        fingerprint,
+        has_warned,
         sequences,
     };
     // A plan matters here only if it differs in one of these.
@@ -92,18 +96,38 @@ impl Follower<'_> {
             capture.node.store.set_matched_rules(&own.id, &matched).await?;
         }
         findings.append(&mut member.findings);
+        if self.source.publication_state().await?.is_some_and(|state| !state.has_all_changes) {
+            let finding = Code::PublicationAltered.finding(format!(
+                "the source's publication leaves out some kinds of change. Run ALTER PUBLICATION {} SET (publish = 'insert, update, delete, truncate'), and then Millrace loads its tables again.",
+                capture.objects()
+            ));
+            let of = |wish: &Wish| SubscriptionFinding {
+                subscription: wish.subscription.clone(),
+                finding: finding.clone(),
+                fatal: false,
+                table: None,
+            };
+            findings.extend(wanted.subscriptions.iter().map(of));
+        }
         for finding in findings.iter().filter(|finding| !capture.latest_report().findings.contains(finding)) {
-            tracing::warn!("subscription {}: {}", finding.subscription, finding.message);
+            tracing::warn!("subscription {}: {}", finding.subscription, finding.finding);
         }
         capture.report(|report| report.findings = findings).await?;
 
         let removals: Vec<Step> = steps.extract_if(.., |step| matches!(step, Step::Unpublish(_))).collect();
         let (_, lock) = take(capture, &mut self.source, &steps, &self.routed).await?;
+        for step in &steps {
+            // Whatever gap it has had, its step has said so.
+            if let Step::Publish { table, add: true, .. } = step {
+                self.routed.entries.remove(&table.id);
+            }
+        }
         self.is_doubted |= capture.schema_seen.swap(false, Relaxed) || is_served && !steps.is_empty();
         self.owes_routes |= !(is_served && steps.is_empty());
         let is_routed = self.signal_routes(&wanted, own.reroutes, &member).await?;
         // Only routes that have their selections let the triggers' signals through.
         if is_routed && has_triggers && !is_served {
+            drift::start_afresh(capture, &mut self.source).await?;
             self.source.set_selections(Some(&wanted.subscriptions)).await?;
         }
         capture.recovered().await?;
@@ -128,9 +152,11 @@ impl Follower<'_> {
 
     /// False if the router must have them before any marker, and a migration is in the way.
     async fn signal_routes(&mut self, wanted: &Wanted, reroutes: u64, member: &peers::Setup) -> Result<bool> {
-        let Layout { tables, parents, steps, fingerprint, unmatched, .. } =
+        // Signals that are read from here on may be of a later moment than the layout.
+        let announced = std::mem::take(&mut self.capture.drift.announced().entries);
+        let Layout { tables, parents, steps, fingerprint, unmatched, mut entries, .. } =
             self.source.layout(&wanted.subscriptions).await?;
-        let left: Routed =
+        let left: BTreeSet<u32> =
             steps.iter().filter(|step| matches!(step, Step::Publish { .. })).map(|step| step.table().id).collect();
         self.capture.report(|report| report.unpublished_tables = left.len()).await?;
         let mut latest = (reroutes, wanted.routes(tables, &parents));
@@ -141,6 +167,19 @@ impl Follower<'_> {
                 || unmatched.iter().any(|rule| rule.name == route.subscription);
             route.is_unseeded = is_group && member.is_unseeded;
         }
+        let tables = latest.1.iter().flat_map(|route| &route.tables).map(|table| table.id);
+        let tables: BTreeSet<u32> = tables.filter(|id| self.routed.tables.contains(id) || !left.contains(id)).collect();
+        entries.retain(|table, _| tables.contains(table));
+        let routed = Routed { tables, entries, publication: self.source.publication_state().await? };
+        let mut known = self.routed.clone();
+        known.entries.extend(announced);
+        if let Some(gap) = known.gap(&routed) {
+            self.source.signal(&gap).await?;
+        }
+        if self.routed != routed {
+            self.capture.lease.save(Save::default().tables(Some(&routed))).await?;
+            self.routed = routed;
+        }
         if self.signalled.as_ref() == Some(&latest) && !self.is_doubted {
             self.owes_routes = false;
             return Ok(true);
@@ -149,12 +188,6 @@ impl Follower<'_> {
             (*reroutes, routes.iter().map(|route| Route { tables: Vec::new(), ..route.clone() }).collect::<Vec<_>>())
         };
         self.owes_routes |= self.signalled.as_ref().map(outline) != Some(outline(&latest));
-        let tables = latest.1.iter().flat_map(|route| &route.tables).map(|table| table.id);
-        let routed = tables.filter(|id| self.routed.contains(id) || !left.contains(id)).collect();
-        if self.routed != routed {
-            self.capture.lease.save(Save::default().tables(Some(&routed))).await?;
-            self.routed = routed;
-        }
         if self.source.signal_routes(latest.1.clone(), &wanted.subscriptions, &fingerprint).await? {
             (self.signalled, self.marked, self.owes_routes, self.is_doubted) = (Some(latest), None, false, false);
         }
@@ -169,14 +202,10 @@ impl Follower<'_> {
         has_triggers: bool,
     ) -> Result<Option<String>> {
         let store = &self.capture.node.store;
-        let fingerprint = if has_triggers { None } else { Some(self.source.schema_fingerprint().await?) };
-        if fingerprint.is_some() && self.fingerprint.is_none() {
+        if !has_triggers && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!("source {}: {}", own.source, crate::inspect::NO_TRIGGERS);
         }
-        if fingerprint.is_some() && fingerprint != self.fingerprint {
-            self.source.signal(&Signal::Redescribe).await?;
-        }
-        self.fingerprint = fingerprint;
+        drift::make_up(self.capture, &mut self.source).await?;
         for passthrough in store.unsignalled_passthroughs(&own.id).await? {
             self.source.signal(&Signal::Passthrough(passthrough.clone())).await?;
             store.mark_signalled(&passthrough).await?;

@@ -11,7 +11,8 @@ use millrace_store::Save;
 use crate::{
     continuity::Inquest,
     publication::Wanted,
-    state::{Capture, Checkpoint, NewSlot, Routed},
+    routed::Routed,
+    state::{Capture, Checkpoint, NewSlot},
 };
 
 pub(crate) struct Start {
@@ -69,7 +70,7 @@ pub(crate) async fn open(
         }
         incarnation = new_slot.incarnation;
     }
-    let nothing_routed = checkpoint.new_slot.is_some().then(Routed::new);
+    let nothing_routed = checkpoint.new_slot.is_some().then(Routed::default);
     capture.lease.save(Save::default().checkpoint(&checkpoint).tables(nothing_routed.as_ref())).await?;
     if checkpoint.new_slot.is_some() {
         source.drop_slots().await?;

@@ -1,6 +1,6 @@
 //! What a capture keeps: in its lease, and shared among its parts.
 
-use std::{collections::BTreeSet, sync::atomic::AtomicBool};
+use std::sync::atomic::AtomicBool;
 
 use millrace_model::{Header, Lsn, Position, Result, report::SourceReport};
 use millrace_postgres::replication::System;
@@ -63,9 +63,6 @@ pub(crate) struct NewSlot {
     pub replaces: Option<String>,
 }
 
-/// The tables whose changes streams count on. It is saved with the lease.
-pub(crate) type Routed = BTreeSet<u32>;
-
 /// What the parts of a capture share.
 pub(crate) struct Capture {
     pub node: Node,
@@ -73,6 +70,7 @@ pub(crate) struct Capture {
     pub plan: CapturePlan,
     /// A schema change has been read, by which the router may have changed its routes.
     pub schema_seen: AtomicBool,
+    pub drift: crate::drift::Drift,
     /// Held from reading sequences until their signal, so that older values never come after newer ones.
     pub sampling: Mutex<()>,
     /// The log queue durably has everything up to here.
@@ -84,8 +82,8 @@ impl Capture {
     /// `None` if the capture has been removed meanwhile.
     pub(crate) fn new(node: Node, lease: Lease) -> Option<Self> {
         let plan = node.plan().capture(&lease.work)?.clone();
-        let (schema_seen, sampling, queued, report) = Default::default();
-        Some(Self { node, lease, plan, schema_seen, sampling, queued, report })
+        let (schema_seen, drift, sampling, queued, report) = Default::default();
+        Some(Self { node, lease, plan, schema_seen, drift, sampling, queued, report })
     }
 
     pub(crate) fn objects(&self) -> String {

@@ -97,6 +97,7 @@ pub(crate) async fn run(
         incarnation,
         passed: from,
         is_echo: false,
+        open: (0, from),
         durable: &durable,
         saved: saved.subscribe(),
         confirmer: Confirmer::new(source.connect().await?),
@@ -128,6 +129,8 @@ struct Pump<'a> {
     passed: Lsn,
     /// The open transaction is another member's, in the source's peer group.
     is_echo: bool,
+    /// The open transaction's id and position.
+    open: (u32, Lsn),
     durable: &'a watch::Sender<Sent>,
     saved: watch::Receiver<Lsn>,
     captured: Counter,
@@ -246,7 +249,7 @@ impl Pump<'_> {
         log.drain(|logged| match logged {
             _ if self.is_closing => {}
             Logged::Begin { position, committed_at, xid } => {
-                self.is_echo = false;
+                (self.is_echo, self.open) = (false, (xid, position));
                 self.framer.begin(Header {
                     position: Position::new(self.incarnation, position),
                     sequence: 0,
@@ -260,7 +263,10 @@ impl Pump<'_> {
                 self.framer.change(&change);
             }
             Logged::Signal(signal) => {
-                self.capture.schema_seen.fetch_or(matches!(signal, Signal::Schema(_)), Relaxed);
+                if let Signal::Schema(change) = &signal {
+                    self.capture.schema_seen.store(true, Relaxed);
+                    self.capture.drift.announced().take_in(change, self.open.0, self.open.1);
+                }
                 self.is_echo |= matches!(signal, Signal::Echo(_));
                 self.framer.signal(&signal);
             }

@@ -15,7 +15,10 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Re
     if capture.plan.ending {
         return clear::finish(&capture).await;
     }
-    capture.lease.save(Save::default().report(&SourceReport::default())).await?;
+    // Of the last worker's report, only this outlasts it.
+    let fingerprint = capture.lease.report::<SourceReport>().await?.and_then(|last| last.schema_fingerprint);
+    capture.note(|report| report.schema_fingerprint = fingerprint);
+    capture.lease.save(Save::default().report(&capture.latest_report())).await?;
     let outcome = match capture.plan.settings.url.is_kafka() {
         true => topic::run(&capture, &*queues).await,
         false => capture_source(&capture, queues).await,

@@ -1,13 +1,16 @@
 //! `diff`, `repair`, and loads of some rows into a database.
 
+use millrace_model::compare::{Compared, Scope};
 use millrace_model::{
+    Code,
     api::{Diff, Repair, State},
     compare::{Comparison, End},
-    report::{Phase, TableReport},
 };
-use millrace_store::Edit;
+use millrace_store::{Edit, Overview};
 use uuid::Uuid;
 
+use crate::commands::ask_marker;
+use crate::verdict::Verdict;
 use crate::{
     Control, Error,
     commands::{finish, order},
@@ -31,7 +34,7 @@ fn check_can_compare(edit: &Edit, view: &View<'_>, asked: &Comparison) -> Result
 
 impl Control {
     pub async fn diff(&self, Diff { stream, tables }: Diff) -> Result<Uuid, Error> {
-        self.compare(&stream, Comparison { tables, ..Comparison::default() }).await
+        self.compare(&stream, Comparison { tables, scope: Scope::RowsAndObjects, ..Comparison::default() }).await
     }
 
     pub async fn repair(&self, Repair { stream, tables, dry_run, source }: Repair) -> Result<Uuid, Error> {
@@ -41,7 +44,8 @@ impl Control {
             ));
         }
         let script = dry_run.then_some(if source { End::Source } else { End::Destination });
-        self.compare(&stream, Comparison { tables, mends: !dry_run, script, ..Comparison::default() }).await
+        let scope = if dry_run { Scope::RowsAndObjects } else { Scope::Rows };
+        self.compare(&stream, Comparison { tables, scope, mends: !dry_run, script, ..Comparison::default() }).await
     }
 
     /// Of a subscription's streams, those between databases.
@@ -57,15 +61,17 @@ impl Control {
             .iter()
             .try_for_each(|text| millrace_rules::check_syntax(text))
             .map_err(|why| Error::Malformed(format!("where: {why}")))?;
-        let chosen = self.chosen_tables(name, &asked.tables).await?;
-        if let Some(TableReport { table, .. }) = chosen.values().flatten().find(|table| table.phase == Phase::Aside) {
-            let (table, word) = (&table.name, table.name.shell_word());
-            return Err(Error::NotNow(format!(
-                "{table} is set aside; run `millrace resume {name} --table {word}`, which loads it"
-            )));
-        }
-        for id in crate::commands::named(&self.store.plan().await?, name)? {
+        let overview = self.store.overview().await?;
+        for id in crate::commands::named(&overview.plan, name)? {
+            let verdict =
+                Verdict::of(&View::new(&overview, overview.plan.stream(&id).expect("it has just been found")));
             let mut tables = self.store.stream_tables(&id).await?;
+            let known = || tables.iter().map(|own| &own.table).chain(verdict.about_tables().map(|(_, table)| table));
+            if let Some(pattern) = asked.tables.iter().find(|pattern| !known().any(|table| pattern.matches(table))) {
+                return Err(Error::NotFound(format!(
+                    "{name} carries no table {pattern}; `millrace status --json` lists its tables"
+                )));
+            }
             tables.retain(|own| asked.takes(&own.table));
             if let Some(own) = tables.first().filter(|_| tables.iter().all(|own| !own.table.mode().is_copy())) {
                 return Err(Error::NotNow(format!(
@@ -73,9 +79,13 @@ impl Control {
                     own.table.name,
                     own.table.mode().name()
                 )));
+            } else if let Some(lacking) =
+                verdict.not_compared(&asked, &[]).first().filter(|_| asked.is_partial() && !asked.tables.is_empty())
+            {
+                return Err(Error::NotNow(lacking.reason.clone()));
             }
         }
-        let (mut ids, overview) = (Vec::new(), self.store.overview().await?);
+        let (mut ids, mut passed_over) = (Vec::new(), Vec::new());
         let each = |edit: &mut Edit, view: &View<'_>| {
             if view.stream.is_between_databases(view.source) && peers::is_meant(name, view) {
                 check_can_compare(edit, view, &asked)?;
@@ -83,6 +93,8 @@ impl Control {
                 // A conflict that stops it is passed over once it knows of the repair.
                 asked.mends.then(|| order(edit, view, |_| {}));
                 ids.push(view.stream.id.clone());
+            } else if peers::is_meant(name, view) {
+                passed_over.push(view.stream.name());
             }
             Ok(())
         };
@@ -94,8 +106,56 @@ impl Control {
         }
         let mut numbers = Vec::new();
         for id in &ids {
-            numbers.push((id.clone(), edit.add_comparison(id, &asked).await?));
+            let stream = edit.plan.stream(id).expect("the plan is locked");
+            let (capture, is_postgres) = (stream.capture.clone(), stream.settings.url.is_postgres());
+            let marker = if asked.is_partial() { 0 } else { ask_marker(&mut edit.plan, &capture) };
+            numbers.push((id.clone(), edit.add_comparison(id, &Comparison { marker, ..asked.clone() }).await?));
+            // Rows come first, since a constraint that is put back must find them right.
+            if asked.mends && is_postgres && !asked.is_partial() {
+                numbers.push((
+                    id.clone(),
+                    edit.add_comparison(id, &Comparison { scope: Scope::Objects, ..asked.clone() }).await?,
+                ));
+            }
         }
-        finish(edit, Goal::Compared { numbers, mends: asked.mends }, &ids).await
+        let is_whole = !asked.is_partial();
+        finish(edit, Goal::Compared { numbers, mends: asked.mends, tables: asked.tables, is_whole, passed_over }, &ids)
+            .await
+    }
+
+    /// What these comparisons have found, with all that they could not reach. The error is for one that has failed.
+    pub(crate) async fn outcome(&self, goal: &Goal, overview: &Overview) -> Result<Result<Compared, String>, Error> {
+        let Goal::Compared { numbers, tables, is_whole, passed_over, .. } = goal else {
+            return Ok(Ok(Compared::default()));
+        };
+        let (mut all, asked) = (Compared::default(), Comparison { tables: tables.clone(), ..Comparison::default() });
+        for own in numbers.chunk_by(|one, next| one.0 == next.0) {
+            let Some(stream) = overview.plan.stream(&own[0].0) else { continue };
+            for (_, number) in own {
+                match self.store.comparison_outcome(*number).await? {
+                    Ok(found) => all.add(&stream.name(), found),
+                    Err(fault) => return Ok(Err(format!("{}: {fault}", stream.name()))),
+                }
+            }
+            if *is_whole {
+                let verdict = Verdict::of(&View::new(overview, stream));
+                let not_compared = verdict.not_compared(&asked, &self.store.stream_tables(&stream.id).await?);
+                let unlogged = verdict.unlogged().filter(|(_, table)| asked.takes(table)).map(|(finding, _)| finding);
+                let unmatched = verdict.findings().filter(|it| it.code == Code::PatternUnmatched && tables.is_empty());
+                all.add(
+                    &stream.name(),
+                    Compared {
+                        not_compared,
+                        findings: unlogged.chain(unmatched).cloned().collect(),
+                        ..Compared::default()
+                    },
+                );
+            }
+        }
+        let note = |name: &String| {
+            Code::LeftOutByRule.finding("it has no copy in a database, and so nothing to compare.").about(name)
+        };
+        all.findings.extend(passed_over.iter().map(note));
+        Ok(Ok(all))
     }
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
+use millrace_model::report::Preflight;
 use millrace_model::{
-    Id,
+    Id, Installation,
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
     report::{Inquiry, Inspection, LoadAction, LoadOrder, Wish},
@@ -14,6 +15,7 @@ use millrace_rules::without_key;
 use millrace_store::{CapturePlan, Edit, Overview, Plan, Service, StreamPlan};
 use uuid::Uuid;
 
+use crate::preflight::preflights;
 use crate::{
     Control, Error,
     due::{Due, due_streams, group_streams, leaving},
@@ -47,7 +49,10 @@ impl Control {
         let merged = stored.merged(new.clone(), options.prune)?;
         millrace_rules::validate(&merged)?;
         let mut defined = self.foresee(&stored, &merged).await?;
-        self.inspect_sources(&stored, &merged, &mut defined).await?;
+        let planned = self.inspect_sources(&stored, &merged, options.dry_run, &mut defined).await?;
+        if options.dry_run {
+            defined.findings.extend(self.try_destinations(&planned).await?.iter().map(ToString::to_string));
+        }
         if !options.dry_run {
             (defined.changes, defined.job) = self.store_definitions(new, options.prune).await?;
         }
@@ -135,30 +140,7 @@ impl Control {
         sources: impl Iterator<Item = &String>,
     ) -> Result<Vec<Inquiry>, Error> {
         let plan = self.store.plan().await?;
-        let inquiries = sources.filter_map(|source| {
-            let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
-            let mut subscriptions: Vec<_> = own
-                .map(|(name, subscription)| Wish {
-                    subscription: name.clone(),
-                    selection: subscription.selection(),
-                    shaping: without_key(&definitions.shaping(subscription)),
-                    matched_rules: plan.capture_of(source).map(|it| it.rules_matched_in(name)).unwrap_or_default(),
-                })
-                .collect();
-            let streams =
-                definitions.group_of(source).map(|(name, group)| group_streams(name, group, definitions, &plan));
-            let as_member = streams.into_iter().flatten().find(|due| due.source == *source);
-            subscriptions.extend(as_member.map(|Due { subscription, selection, shaping, .. }| Wish {
-                subscription,
-                selection,
-                shaping,
-                ..Wish::default()
-            }));
-            let objects = current_capture(&plan, source).map(|id| self.store.installation.source_objects(&id));
-            let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
-            Some(Inquiry { source: source.clone(), settings, objects, subscriptions, lists_tables: false })
-        });
-        Ok(inquiries.collect())
+        Ok(sources.filter_map(|source| inquiry(definitions, &plan, &self.store.installation, source)).collect())
     }
 
     /// What capture has to say about each of these sources that a subscription uses.
@@ -173,12 +155,23 @@ impl Control {
         Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
     }
 
+    /// Returns what the streams that are new or changed would ask of their destinations.
     async fn inspect_sources(
         &self,
         stored: &Definitions,
         merged: &Definitions,
+        is_dry_run: bool,
         defined: &mut Defined,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<(String, Preflight)>, Error> {
+        let (plan, mut planned) = (self.store.plan().await?, Vec::new());
+        let is_changed =
+            |kind: Kind, name: &str| defined.changes.iter().any(|change| change.kind == kind && change.name == name);
+        let is_touched = |source: &str, (destination, own): &(String, Preflight)| {
+            let subscription = own.name.split('/').next().unwrap_or_default();
+            is_changed(Kind::Source, source)
+                || is_changed(Kind::Destination, destination)
+                || is_changed(Kind::Subscription, subscription)
+        };
         // A rule that has stood may name a column by what it was called then.
         let is_reruled = |name: &String| {
             let rules =
@@ -191,11 +184,17 @@ impl Control {
             Kind::Source => vec![&change.name],
             Kind::Subscription => merged.subscriptions.get(&change.name).map(|own| &own.source).into_iter().collect(),
             Kind::PeerGroup => merged.peer_groups.get(&change.name).into_iter().flat_map(|own| &own.members).collect(),
-            Kind::Destination | Kind::RuleSet | Kind::Load => Vec::new(),
+            Kind::Destination => {
+                let users = merged.subscriptions.values().filter(|own| own.destinations.contains(&change.name));
+                users.map(|own| &own.source).filter(|_| is_dry_run).collect()
+            }
+            Kind::RuleSet | Kind::Load => Vec::new(),
         });
         for (source, answer) in
             self.inquire(merged, touched.chain(reruled).collect::<BTreeSet<_>>().into_iter()).await?
         {
+            let own = preflights(merged, &plan, &source, answer.as_ref().unwrap_or(&Inspection::default()));
+            planned.extend(own.into_iter().filter(|own| is_touched(&source, own)));
             let Some(inspection) = answer else {
                 defined.notes.push(format!("source {source} was not examined: no capture service answered"));
                 continue;
@@ -207,15 +206,49 @@ impl Control {
             }
             defined.source_changes.extend(inspection.changes.iter().map(|change| format!("source {source}: {change}")));
             defined.findings.extend(inspection.fault.map(|fault| format!("source {source}: {fault}")));
-            defined.findings.extend(
-                inspection
-                    .findings
-                    .iter()
-                    .map(|found| format!("subscription {}: {}", found.subscription, found.message)),
-            );
+            for found in &inspection.findings {
+                let list = if found.finding.is_note() { &mut defined.notes } else { &mut defined.findings };
+                list.push(format!("subscription {}: {}", found.subscription, found.finding));
+            }
         }
-        Ok(())
+        // One that no subscription uses yet can at least be reached.
+        let is_unused = |name: &String| merged.subscriptions.values().all(|own| !own.destinations.contains(name));
+        for (name, settings) in
+            merged.destinations.iter().filter(|(name, _)| is_changed(Kind::Destination, name) && is_unused(name))
+        {
+            planned.push((name.clone(), Preflight::of_connection(&format!("destination {name}"), settings.clone())));
+        }
+        Ok(planned)
     }
+}
+
+/// What capture is asked about a source, unless no subscription uses that.
+pub fn inquiry(
+    definitions: &Definitions,
+    plan: &Plan,
+    installation: &Installation,
+    source: &String,
+) -> Option<Inquiry> {
+    let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
+    let mut subscriptions: Vec<_> = own
+        .map(|(name, subscription)| Wish {
+            subscription: name.clone(),
+            selection: subscription.selection(),
+            shaping: without_key(&definitions.shaping(subscription)),
+            matched_rules: plan.capture_of(source).map(|it| it.rules_matched_in(name)).unwrap_or_default(),
+        })
+        .collect();
+    let streams = definitions.group_of(source).map(|(name, group)| group_streams(name, group, definitions, plan));
+    let as_member = streams.into_iter().flatten().find(|due| due.source == *source);
+    subscriptions.extend(as_member.map(|Due { subscription, selection, shaping, .. }| Wish {
+        subscription,
+        selection,
+        shaping,
+        ..Wish::default()
+    }));
+    let objects = current_capture(plan, source).map(|id| installation.source_objects(&id));
+    let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
+    Some(Inquiry { source: source.clone(), settings, objects, subscriptions, lists_tables: false })
 }
 
 async fn replace(

@@ -1,6 +1,6 @@
 //! What a command sets out to reach, and how a stream stands towards that.
 
-use millrace_model::{Id, api::State, hold::Held};
+use millrace_model::{Finding, Id, Pattern, api::State, hold::Held};
 use serde::{Deserialize, Serialize};
 
 use crate::status::View;
@@ -26,7 +26,18 @@ pub(crate) enum Goal {
     Compared {
         numbers: Vec<(Id, u64)>,
         mends: bool,
+        /// All if empty.
+        #[serde(default)]
+        tables: Vec<Pattern>,
+        /// False for a load of some rows.
+        #[serde(default)]
+        is_whole: bool,
+        /// The named streams that have no copy to compare.
+        #[serde(default)]
+        passed_over: Vec<String>,
     },
+    /// The comparison for a switchover's dry run has ended. The finding stands in the way whatever that shows.
+    Assessed(Id, u64, Option<Finding>),
     /// The switchover with this guard has ended.
     SwitchedOver(String),
     Removed(Vec<Id>),

@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use millrace_model::{
-    Fault, Id, Pause,
+    Code, Fault, Finding, Id, Pause,
     api::{Job, JobResult, JobState, State},
-    compare::Compared,
     hold::Held,
 };
 use millrace_store::Overview;
 use uuid::Uuid;
 
+use crate::verdict::Verdict;
 use crate::{
     Control, Error,
     commands::catching_up,
@@ -25,9 +25,18 @@ fn caught_up(view: &View<'_>, marker: u64) -> Standing {
     if view.state().needs_a_person() {
         Standing::Stopped(described(view))
     } else if view.is_caught_up(marker) {
-        let warnings = view.findings(false).cloned().chain(view.held_warnings());
-        let warnings: Vec<String> = warnings.map(|warning| format!("{}: {warning}", view.stream.name())).collect();
-        Standing::Reached((!warnings.is_empty()).then(|| warnings.join("\n")))
+        let verdict = Verdict::of(view);
+        let lines = |findings: Vec<&Finding>| {
+            let lines: Vec<String> =
+                findings.into_iter().map(|finding| finding.clone().about(view.stream.name()).line()).collect();
+            (!lines.is_empty()).then(|| lines.join("\n"))
+        };
+        match lines(verdict.undelivered().collect()) {
+            Some(why) => Standing::Stopped(why),
+            None => Standing::Reached(lines(
+                verdict.findings().filter(|it| !it.is_note() || it.code == Code::TableUnlogged).collect(),
+            )),
+        }
     } else {
         Standing::Pending(described(view))
     }
@@ -101,10 +110,7 @@ fn compared(view: &View<'_>, is_pending: bool, mends: bool) -> Standing {
     match (is_pending, is_halted, mends) {
         // Mended tables have yet to catch up.
         (false, false, true) if view.state() == State::Loading => Standing::Pending(described(view)),
-        (false, ..) => Standing::Reached(
-            (view.apply.report.tables_aside > 0)
-                .then(|| format!("{}: the tables that are set aside were left out", view.stream.name())),
-        ),
+        (false, ..) => Standing::Reached(None),
         (true, false, _) => Standing::Pending(format!("comparing; {}", described(view))),
         (true, true, _) if view.state() == State::Lost => Standing::Stopped(described(view)),
         (true, true, true) => Standing::Stopped(format!("{}\nIts rows are mended once it goes on.", described(view))),
@@ -162,6 +168,7 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         Some(view) => judge(&view),
         None => Standing::Stopped("a stream has been removed meanwhile".into()),
     };
+    let is_pending = |number: &u64| overview.plan.comparisons.iter().any(|pending| pending.number == *number);
     let standings: Vec<Standing> = match goal {
         Goal::CaughtUp(streams) if streams.is_empty() => {
             vec![Standing::Stopped("there is no stream to wait for".into())]
@@ -181,13 +188,18 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         }
         Goal::Exported(id, order) => vec![of_current(id, &|view| exported(view, *order))],
         Goal::Accepted(id, held) => vec![of_current(id, &|view| accepted(view, held))],
-        Goal::Compared { numbers, mends } => {
-            let is_pending = |number: &u64| overview.plan.comparisons.iter().any(|pending| pending.number == *number);
-            numbers
-                .iter()
-                .map(|(id, number)| of_current(id, &|view| compared(view, is_pending(number), *mends)))
-                .collect()
+        Goal::Assessed(id, number, _) => {
+            vec![of_current(id, &|view| match compared(view, is_pending(number), false) {
+                Standing::Stopped(_) => {
+                    Standing::Stopped(format!("{} cannot be switched over: {}", view.stream.name(), described(view)))
+                }
+                standing => standing,
+            })]
         }
+        Goal::Compared { numbers, mends, .. } => numbers
+            .iter()
+            .map(|(id, number)| of_current(id, &|view| compared(view, is_pending(number), *mends)))
+            .collect(),
         Goal::SwitchedOver(guard) => {
             let own = overview.plan.switchovers.iter().find(|own| own.guard == *guard);
             vec![
@@ -210,7 +222,10 @@ fn judge(goal: &Goal, overview: &Overview) -> (JobState, Vec<String>) {
         .into_iter()
         .find(|state| said.iter().any(|(own, _)| own == state));
     let state = gravest.unwrap_or(JobState::Done);
-    (state, said.into_iter().filter(|(own, _)| *own == state).filter_map(|(_, detail)| detail).collect())
+    let mut details: Vec<String> =
+        said.into_iter().filter(|(own, _)| *own == state).filter_map(|(_, detail)| detail).collect();
+    details.dedup();
+    (state, details)
 }
 
 impl Control {
@@ -223,24 +238,35 @@ impl Control {
             }
             (Goal::SwitchedOver(guard), _) => {
                 let own = overview.plan.switchovers.iter().find(|own| own.guard == *guard);
+                job.result.obstacles = own.map(|own| own.obstacles.clone()).unwrap_or_default();
                 job.result.blocked_seconds = own.and_then(|own| own.blocked_seconds());
                 job.result.reverse = own
                     .and_then(|own| own.reverse.as_ref())
                     .filter(|_| job.state == JobState::Done)
                     .map(|(a, b)| format!("{a}/{b}"));
             }
-            (Goal::Compared { numbers, .. }, JobState::Done) => {
-                let mut all = Compared::default();
-                for (id, number) in numbers {
-                    let name = overview.plan.stream(id).map(|stream| stream.name()).unwrap_or_default();
-                    match self.store.comparison_outcome(*number).await? {
-                        Ok(own) => all.add(&name, own),
-                        Err(fault) => (job.state, job.detail) = (JobState::Failed, Some(format!("{name}: {fault}"))),
-                    }
+            (Goal::Assessed(id, number, other), JobState::Done) => {
+                let Some(stream) = overview.plan.stream(id) else { return Ok(()) };
+                let failure = self.store.comparison_outcome(*number).await?.err();
+                let mut obstacles = switchover::obstacles(&View::new(overview, stream), failure.as_ref());
+                obstacles.extend(other.clone());
+                if !obstacles.is_empty() {
+                    let why = format!(
+                        "{} is not ready to be switched over:{}",
+                        stream.name(),
+                        switchover::listed(&obstacles)
+                    );
+                    (job.state, job.detail, job.result.obstacles) = (JobState::Stopped, Some(why), obstacles);
                 }
-                job.result.compared = Some(all).filter(|_| job.state == JobState::Done);
             }
-            (Goal::Compared { numbers, mends: false }, _) => {
+            (Goal::Assessed(_, number, _), _) => {
+                self.store.end_comparison(*number, &Err(Fault::passing("it was given up")), None).await?
+            }
+            (Goal::Compared { .. }, JobState::Done) => match self.outcome(goal, overview).await? {
+                Ok(compared) => job.result.compared = Some(compared),
+                Err(why) => (job.state, job.detail) = (JobState::Failed, Some(why)),
+            },
+            (Goal::Compared { numbers, mends: false, .. }, _) => {
                 for (_, number) in numbers {
                     self.store.end_comparison(*number, &Err(Fault::passing("it was given up")), None).await?;
                 }

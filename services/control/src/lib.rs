@@ -18,10 +18,12 @@ mod loads;
 mod log;
 mod monitor;
 mod peers;
+mod preflight;
 mod requests;
 mod sites;
 mod status;
 mod switchover;
+mod verdict;
 
 use std::convert::Infallible;
 
@@ -29,9 +31,11 @@ use millrace_model::Fault;
 use millrace_store::{Act, Edit, Store};
 
 pub use api::{Access, Mailboxes, guarded};
+pub use define::inquiry;
 pub use error::Error;
 pub use log::OpenQueues;
 pub use monitor::{Monitoring, Thresholds, Webhook};
+pub use preflight::preflights;
 
 /// What control does unasked. [`Control::routes`] has the rest.
 pub async fn serve(control: Control, monitoring: Monitoring) -> Infallible {

@@ -105,8 +105,11 @@ impl Control {
                 (_, Some(own)) => (own.tables.clone(), own.filter.clone()),
                 (None, None) => (request.tables, request.filter),
             };
-        self.compare(&request.stream, Comparison { tables, mends: true, keys: request.keys, filter, script: None })
-            .await
+        self.compare(
+            &request.stream,
+            Comparison { tables, mends: true, keys: request.keys, filter, ..Comparison::default() },
+        )
+        .await
     }
 
     /// No patterns stand for all tables.

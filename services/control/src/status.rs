@@ -1,16 +1,17 @@
 //! Sums up what capture, router and apply say about a stream.
 
+use millrace_model::report::{Delivered, SubscriptionFinding};
 use millrace_model::{
-    Backlog, Fault, Severity,
+    Backlog, Code, Fault, Finding, Severity,
     api::{HeldStatus, SourceStatus, State, Status, StreamStatus, TableStatus},
     definitions::Size,
     hold::Held,
-    printable,
     report::{Phase, Routed, RouterReport, SourceReport, StreamReport, TableReport},
     site::MailboxStatus,
 };
-use millrace_store::{CapturePlan, LastDiff, Overview, StreamPlan, WorkerState};
+use millrace_store::{CapturePlan, Overview, StreamPlan, WorkerState};
 
+use crate::verdict::Verdict;
 use crate::{Control, Error};
 
 /// All that is known of one stream.
@@ -85,7 +86,7 @@ impl<'a> View<'a> {
             Fault::new(Severity::Lost, why, format!("Run `millrace load {name}` to copy its tables anew{resume}."))
         });
         let source = format!("source {}", self.source.source);
-        let unserved = self.findings(true).next().map(|message| Fault::setup(message, ""));
+        let unserved = self.findings(true).next().map(|own| Fault::setup(&own.finding, ""));
         let load = self
             .stream
             .load_fault
@@ -107,26 +108,21 @@ impl<'a> View<'a> {
         })
     }
 
-    pub(crate) fn findings(&self, fatal: bool) -> impl Iterator<Item = &String> {
+    pub(crate) fn findings(&self, fatal: bool) -> impl Iterator<Item = &SubscriptionFinding> {
         let current = self.capture.alive && self.capture.revision >= self.source.revision;
         let own =
             self.capture.report.findings.iter().filter(|finding| finding.subscription == self.stream.subscription);
-        own.filter(move |finding| finding.fatal == fatal && (current || !fatal)).map(|finding| &finding.message)
+        own.filter(move |finding| finding.fatal == fatal && (current || !fatal))
     }
 
     pub(crate) fn held(&self) -> &'a [Held] {
         self.source.held.get(&self.stream.subscription).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn held_warnings(&self) -> impl Iterator<Item = String> {
-        self.held().iter().map(|held| held.warning(&self.stream.subscription))
-    }
-
-    /// Why one of its subscription's tables or columns is not replicated, if so.
-    pub(crate) fn left_out(&self) -> Option<String> {
-        let mut findings = self.capture.report.findings.iter();
-        let finding = findings.find(|finding| finding.subscription == self.stream.subscription && finding.leaves_out);
-        finding.map(|finding| finding.message.clone()).or_else(|| self.held_warnings().next())
+    /// The last transaction that all of its tables have.
+    fn delivered(&self) -> Delivered {
+        let report = &self.apply.report;
+        report.held.unwrap_or(Delivered { sequence: report.sequence, position: report.position, waiting_since: 0 })
     }
 
     pub(crate) fn is_source_read(&self) -> bool {
@@ -157,7 +153,7 @@ impl<'a> View<'a> {
     }
 
     pub(crate) fn backlog_bytes(&self) -> u64 {
-        self.routed().backlog.bytes_after(self.apply.report.position)
+        self.routed().backlog.bytes_after(self.delivered().position)
     }
 
     fn absent_service(&self) -> Option<&'static str> {
@@ -185,43 +181,41 @@ impl<'a> View<'a> {
 
         let waiting = (routed.sequence > report.sequence)
             .then(|| (self.now - routed.waiting_since.max(report.committed_at)) as f64 / 1e6);
-        let lag = waiting.or(self.is_source_read().then_some(0.0))?.max(self.capture.report.behind_seconds);
+        let held = report.held.map(|held| (self.now - held.waiting_since) as f64 / 1e6);
+        let lag = held.or(waiting).or(self.is_source_read().then_some(0.0))?.max(self.capture.report.behind_seconds);
         Some((lag * 1000.0).round() / 1000.0)
     }
 
-    fn status(
-        &self,
-        tables: &[TableReport],
-        last_diff: Option<LastDiff>,
-        mailbox: Option<MailboxStatus>,
-    ) -> StreamStatus {
-        let (report, fault, name) = (&self.apply.report, self.fault(), self.stream.name());
-        let aside = tables.iter().filter(|table| table.phase == Phase::Aside).map(|TableReport { table, .. }| {
-            printable(&format!(
-                "{} is set aside, and takes no changes. Run `millrace resume {name} --table {}`.",
-                table.name,
-                table.name.shell_word()
+    /// The verdict's findings, and those about how the stream runs.
+    fn all_findings(&self, verdict: &Verdict, mailbox: Option<&MailboxStatus>) -> Vec<Finding> {
+        let (backlog, cap) =
+            (Size(self.routed().backlog.bytes_after(self.apply.report.position)), self.stream.settings.max_backlog.0);
+        let filling = (backlog.0 >= cap.0 / 2 && self.state() != State::Lost).then(|| {
+            Code::BacklogFilling.finding(format!(
+                "its backlog is {backlog}, and beyond max_backlog ({cap}) it is lost. Get it moving, or raise that."
             ))
         });
-        let differs = last_diff.iter().filter(|last| last.differences > 0).map(|LastDiff { ended_at, differences, .. }| {
-            format!("the diff of {ended_at} found differences in {differences} rows. `millrace diff {name}` lists them, and `millrace repair {name}` mends them.")
-        });
-        let (backlog, cap) = (Size(self.backlog_bytes()), self.stream.settings.max_backlog.0);
-        let filling = (backlog.0 >= cap.0 / 2 && self.state() != State::Lost).then(|| {
-            format!(
-                "its backlog is {backlog}, and beyond max_backlog ({cap}) it is lost. Get it moving, or raise that."
-            )
-        });
+        let trouble = mailbox.and_then(|own| own.trouble.as_ref()).map(|trouble| Code::SiteTrouble.finding(trouble));
+        verdict.findings().cloned().chain(filling).chain(trouble).collect()
+    }
+
+    fn status(&self, tables: &[TableReport], has_diff: bool, mailbox: Option<MailboxStatus>) -> StreamStatus {
+        let (report, fault, verdict) = (&self.apply.report, self.fault(), Verdict::of(self));
+        let (findings, differences) =
+            (self.all_findings(&verdict, mailbox.as_ref()), report.verified.rows.values().sum());
         StreamStatus {
-            backlog_bytes: backlog.0,
+            backlog_bytes: self.backlog_bytes(),
             subscription: self.stream.subscription.clone(),
             destination: self.stream.destination.clone(),
             source: self.source.source.clone(),
             state: self.state(),
-            sequence: report.sequence,
+            sequence: self.delivered().sequence,
+            skipped: report.skipped,
+            can_force: self.apply_fault().is_some_and(|fault| fault.can_force),
+            complete: self.state() == State::Live && verdict.gaps().chain(verdict.undelivered()).next().is_none(),
             routed_sequence: self.routed().sequence.max(report.sequence),
             blocked_sequence: self.apply_fault().and_then(|fault| fault.sequence),
-            position: report.position.to_string(),
+            position: self.delivered().position.to_string(),
             lag_seconds: self.lag_seconds(),
             error: fault.map(|fault| fault.to_string()),
             waiting_for: self.waiting_for(),
@@ -231,23 +225,15 @@ impl<'a> View<'a> {
                 .map(|table| TableStatus { table: table.table.name.to_string(), state: table.phase.into() })
                 .collect(),
             dry_run: self.stream.shaping.dry_run.then(|| report.counts.unwrap_or_default()),
-            warnings: self
-                .findings(false)
-                .chain(&report.notes)
-                .cloned()
-                .chain(self.held_warnings())
-                .chain(aside)
-                .chain(differs)
-                .chain(filling)
-                .chain(mailbox.as_ref().and_then(|own| own.trouble.clone()))
-                .collect(),
+            warnings: findings.iter().filter(|finding| !finding.is_note()).map(ToString::to_string).collect(),
+            findings,
             after: report.after.map(String::from),
             held: self
                 .held()
                 .iter()
                 .map(|held| HeldStatus { table: held.table.name.to_string(), column: held.column.clone() })
                 .collect(),
-            differences: last_diff.as_ref().map(|last| last.differences),
+            differences: (has_diff || differences > 0).then_some(differences),
             mailbox,
         }
     }
@@ -297,7 +283,7 @@ impl Control {
             let id = &view.stream.id;
             status.streams.push(view.status(
                 &self.store.stream_tables(id).await?,
-                self.store.last_diff(id).await?,
+                self.store.last_diff(id).await?.is_some(),
                 mailboxes.remove(id),
             ));
         }

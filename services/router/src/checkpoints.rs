@@ -25,7 +25,7 @@ pub(crate) struct Durable {
 }
 
 /// Each stream's sequence and position.
-type Reported = HashMap<Id, (u64, Position)>;
+type Reported = HashMap<Id, (u64, Position, Position)>;
 
 /// What apply has reported of each stream.
 pub(crate) struct Delivered<'a> {
@@ -42,7 +42,7 @@ impl Delivered<'_> {
         Ok(())
     }
 
-    pub(crate) fn of(&self, stream: &Id) -> (u64, Position) {
+    pub(crate) fn of(&self, stream: &Id) -> (u64, Position, Position) {
         self.latest.borrow().0.get(stream).copied().unwrap_or_default()
     }
 }

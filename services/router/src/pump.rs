@@ -163,7 +163,8 @@ impl<'a> Pump<'a> {
             if backlog.bytes_after(position()) + ROUND_BYTES as u64 > output.recipient.cap.0 / 2 {
                 self.delivered.refresh().await?;
             }
-            backlog.forget(position());
+            // What is held for loading tables is shown as waiting, and does not count against the cap.
+            backlog.forget(self.delivered.of(&output.recipient.id).2);
             output.set_backlog(backlog.bytes_after(position()));
         }
         Ok(())

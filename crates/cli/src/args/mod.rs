@@ -8,7 +8,7 @@ mod values;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::{After, Budget, ColumnPattern, Pattern, definitions::Ddl};
+use millrace_model::{After, Budget, Code, ColumnPattern, Pattern, definitions::Ddl};
 
 use values::{ddl, duration, key, memory_limit, topic_prefix};
 
@@ -178,7 +178,7 @@ pub(crate) enum Operate {
         #[arg(long = "column", value_name = "TABLE.COLUMN")]
         columns: Vec<ColumnPattern>,
     },
-    /// List the rows in which source and destination differ
+    /// List the rows and objects in which source and destination differ, and what could not be compared
     Diff {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
@@ -186,7 +186,7 @@ pub(crate) enum Operate {
         #[arg(long = "table", value_name = "TABLE")]
         tables: Vec<Pattern>,
     },
-    /// Mend those rows at the destination
+    /// Mend those at the destination, and name what is left
     Repair {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
@@ -207,6 +207,12 @@ pub(crate) enum Operate {
         /// Keep the old source up to date, as the way back
         #[arg(long)]
         reverse: bool,
+        /// Only list what stands in the way
+        #[arg(long, conflicts_with = "force")]
+        dry_run: bool,
+        /// Go ahead despite findings, and record them
+        #[arg(long)]
+        force: bool,
         /// After this, the source takes writes again [default: 60]
         #[arg(long, value_name = "SECONDS", value_parser = duration)]
         timeout: Option<Duration>,
@@ -229,7 +235,11 @@ pub(crate) enum Operate {
         stream: Option<String>,
     },
     /// Hold the definitions against the databases and queues, and list findings with their remedies
-    Check,
+    Check {
+        /// Leave out the findings with this code
+        #[arg(long, value_name = "CODE", value_delimiter = ',')]
+        ignore: Vec<Code>,
+    },
     /// Run SQL once at the destinations, at this point in the stream
     Passthrough {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
@@ -259,6 +269,12 @@ pub(crate) struct MirrorArgs {
     /// What to do with schema changes: apply, keep (drop and empty nothing), ignore or stop [default: apply]
     #[arg(long, value_name = "RULE", value_parser = ddl)]
     pub ddl: Option<Ddl>,
+    /// A role at the source whose code may run with Millrace's rights at the target [default: those of the last run]
+    #[arg(long, value_name = "ROLE")]
+    pub trusted_owners: Vec<String>,
+    /// Only check both databases and show what would change
+    #[arg(long)]
+    pub dry_run: bool,
     /// Go on although a FOR ALL TABLES publication will take in Millrace's signal table
     #[arg(long)]
     pub allow_all_tables_publication: bool,

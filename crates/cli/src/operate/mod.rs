@@ -18,6 +18,7 @@ use millrace_model::{
 
 pub(crate) use client::{CallError, Client, operator};
 pub(crate) use jobs::{Watcher, conclude, wait};
+pub(crate) use show::defined as show_defined;
 
 use crate::{
     args::{AuditArgs, ClientArgs, HistoryArgs, Operate, RemoveArgs},
@@ -62,10 +63,11 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
             answer(&conflicts, json, show::conflicts);
             Ok(())
         }
-        Operate::Check => {
-            let checked: Checked = client.call(client.get("check")).await?;
+        Operate::Check { ignore } => {
+            let ignore = ignore.iter().map(ToString::to_string).reduce(|one, other| format!("{one},{other}"));
+            let checked: Checked = client.call(client.get("check").query(&api::CheckQuery { ignore })).await?;
             answer(&checked, json, show::checked);
-            if checked.findings.is_empty() { Ok(()) } else { Err(Failure::no("")) }
+            if checked.findings.iter().all(millrace_model::Finding::is_note) { Ok(()) } else { Err(Failure::no("")) }
         }
         Operate::Passthrough { stream, sql } => {
             order(&client, json, "passthrough", &format!("passed through {stream}"), api::PassThrough { stream, sql })
@@ -120,9 +122,9 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
         Operate::Repair { stream, tables, dry_run, source } => {
             results::repair(&client, json, api::Repair { stream, tables, dry_run, source }).await
         }
-        Operate::Switchover { stream, reverse, timeout } => {
+        Operate::Switchover { stream, reverse, dry_run, force, timeout } => {
             let timeout = timeout.map(|timeout| timeout.as_secs_f64());
-            results::switch_over(&client, json, api::SwitchOver { stream, reverse, timeout }).await
+            results::switch_over(&client, json, api::SwitchOver { stream, reverse, dry_run, force, timeout }).await
         }
     }
 }

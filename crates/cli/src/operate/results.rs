@@ -1,6 +1,7 @@
 //! The commands whose jobs have a result to show.
 
 use millrace_model::{
+    Finding,
     api::{Diff, Job, JobState, Load, Repair, SwitchOver},
     compare::{Compared, Difference},
     printable,
@@ -29,7 +30,37 @@ fn line(Difference { stream, table, op, key, source, destination }: &Difference)
     printable(format!("{stream}  {op}  {table}  ({})  {detail}", values(key, |_| true)).trim_end())
 }
 
+/// A line for all that is not a row.
+fn objects(compared: &Compared) -> Vec<String> {
+    let mended = compared.mended.iter().map(|it| format!("{}  mended  {it}", it.stream));
+    let schema = compared.schema.iter().map(|it| format!("{}  schema  {it}", it.stream));
+    let unmended = compared.unmended.iter().map(|it| {
+        format!("{}  generated  {}: {} rows still differ, since the destination computes other values. Make its functions and its locale as at the source, and repair again", it.stream, it.table, it.total())
+    });
+    let not_compared =
+        compared.not_compared.iter().map(|it| format!("{}  not compared  {}: {}", it.stream, it.table, it.reason));
+    let findings = compared.findings.iter().map(Finding::line);
+    findings.chain(mended).chain(schema).chain(unmended).chain(not_compared).map(|line| printable(&line)).collect()
+}
+
 fn summary(compared: &Compared, verb: &str) -> String {
+    let mut lines = objects(compared);
+    let is_equal = compared.is_equal(false) && compared.mended.is_empty();
+    if compared.total > 0 || is_equal {
+        lines.push(rows_summary(compared, verb));
+    } else {
+        lines.push("No rows differ in the tables that were compared.".into());
+    }
+    let counts = [
+        (compared.mended.len(), "Objects mended"),
+        (compared.schema.len(), "Objects that differ"),
+        (compared.not_compared.len(), "Not compared"),
+    ];
+    lines.extend(counts.iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!("{what}: {count}.")));
+    lines.join("\n")
+}
+
+fn rows_summary(compared: &Compared, verb: &str) -> String {
     let tables = compared.tables.iter().map(|counts| printable(&format!("{}  {counts}", counts.stream)) + "\n");
     let listed = compared.differences.len() as u64;
     tables.collect::<String>()
@@ -50,7 +81,7 @@ fn conclude_found(job: Job, json: bool, show: impl Fn(&Compared)) -> Outcome {
         show(&compared);
     }
     conclude(job, json, "")?;
-    if compared.total == 0 { Ok(()) } else { Err(Failure::no("")) }
+    if compared.is_equal(false) { Ok(()) } else { Err(Failure::no("")) }
 }
 
 pub(crate) async fn diff(client: &Client, json: bool, request: Diff) -> Outcome {
@@ -73,7 +104,9 @@ pub(crate) async fn repair(client: &Client, json: bool, request: Repair) -> Outc
         ));
     }
     let done = compared.filter(|_| !dry_run).map(|compared| summary(compared, "have been mended")).unwrap_or_default();
-    conclude(job, json, &done)
+    let is_mended = dry_run || job.result.compared.as_ref().is_none_or(|compared| compared.is_equal(true));
+    conclude(job, json, &done)?;
+    if is_mended { Ok(()) } else { Err(Failure::no("")) }
 }
 
 pub(crate) async fn load(client: &Client, json: bool, request: Load) -> Outcome {
@@ -95,7 +128,15 @@ pub(crate) async fn load(client: &Client, json: bool, request: Load) -> Outcome 
 }
 
 pub(crate) async fn switch_over(client: &Client, json: bool, request: SwitchOver) -> Outcome {
-    let (stream, job) = (request.stream.clone(), run_job(client, "switchover", request).await?);
+    let (stream, dry_run, job) =
+        (request.stream.clone(), request.dry_run, run_job(client, "switchover", request).await?);
+    if dry_run {
+        return conclude(
+            job,
+            json,
+            &format!("Nothing stands in the way of switching {stream} over. This was a dry run."),
+        );
+    }
     let back = job
         .result
         .reverse

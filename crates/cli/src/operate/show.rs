@@ -1,5 +1,6 @@
 //! Answers as text.
 
+use millrace_model::api::State;
 use millrace_model::{
     api::{Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, Status, StreamStatus},
     audit::{Audit, AuditEntry, AuditEvent},
@@ -27,13 +28,14 @@ pub(crate) fn status(status: &Status) -> String {
             .or(waiting)
             .or(progress)
             .or(stream.after.as_ref().map(|after| format!("drops all changes up to {after} (resume --after)")))
+            .or((*state == State::Live && !stream.complete).then(|| "its copy is incomplete".into()))
             .or(stream.mailbox.as_ref().map(ToString::to_string))
             .unwrap_or_default();
         lines
             .push(format!("{:width$}  {state:8}  {sequence:>10}  {lag:>9}  {detail}", stream.name()).trim_end().into());
     }
     for stream in &status.streams {
-        stream.warnings.iter().for_each(|warning| lines.push(format!("warning: {}: {warning}", stream.name())));
+        lines.extend(stream.findings.iter().map(|finding| finding.clone().about(stream.name()).line()));
     }
     status.removing.iter().for_each(|line| lines.push(format!("removing {line}")));
     // A stopped stream has had its line.
@@ -84,7 +86,9 @@ pub(crate) fn conflicts(listed: &Conflicts) {
 }
 
 pub(crate) fn checked(checked: &Checked) {
-    checked.findings.iter().for_each(|finding| say(format!("finding: {finding}")));
+    for finding in &checked.findings {
+        say(finding.line());
+    }
     if checked.findings.is_empty() {
         say("There are no findings.");
     }

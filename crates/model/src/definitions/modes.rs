@@ -55,6 +55,11 @@ pub mod history {
 }
 
 impl Mode {
+    /// Whether the destination has a table for it.
+    pub fn has_table(self) -> bool {
+        self != Mode::Procedure
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Mode::Mirror => "mirror",

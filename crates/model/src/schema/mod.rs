@@ -24,6 +24,9 @@ pub struct SchemaChange {
     pub published: Vec<u32>,
     /// Those that are in it only from here on.
     pub joined: Vec<u32>,
+    /// For those that it has added to the publication, the ids of their rows in `pg_publication_rel`.
+    #[serde(skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+    pub entries: std::collections::BTreeMap<u32, u32>,
     /// Those that are in it no longer, although they are logged.
     pub left: Vec<u32>,
     /// Tables whose rows it changed without logging them.

@@ -18,9 +18,14 @@ pub struct Key(pub u32, pub u32, pub i32);
 impl Key {
     const RELATIONS: u32 = 1259;
     const SCHEMAS: u32 = 2615;
+    const EXTENSIONS: u32 = 3079;
 
     pub fn relation(id: u32) -> Self {
         Self(Self::RELATIONS, id, 0)
+    }
+
+    pub fn is_extension(self) -> bool {
+        self.0 == Self::EXTENSIONS
     }
 
     pub fn as_relation(self) -> Option<u32> {

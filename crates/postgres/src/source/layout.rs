@@ -5,12 +5,12 @@ use std::{
     fmt,
 };
 
+use millrace_model::report::SubscriptionFinding;
 use millrace_model::{
-    Pattern, Result, TableRef,
+    Code, Finding, Pattern, Result, Selection, TableRef,
     binding::BoundColumn,
     definitions::{Invalid, Kind, nearest},
-    printable,
-    report::{Finding, Wish},
+    report::Wish,
 };
 use millrace_rules::{bind, slice::Plans};
 use serde::Deserialize;
@@ -64,7 +64,10 @@ struct Candidate {
     table: TableRef,
     partitioned: bool,
     unlogged: bool,
-    published: bool,
+    /// The id of its row in `pg_publication_rel`, which is another once it has been taken out and put back.
+    entry: Option<u32>,
+    /// For an extension's configuration table, the condition for the user's rows.
+    users_rows: Option<String>,
     owner: String,
     owned: bool,
     /// The source can log its updates and deletes as it is. If not, publishing it makes them fail.
@@ -119,7 +122,9 @@ pub struct Layout {
     /// The tables that each one's foreign keys refer to, if any subscription has rules.
     pub parents: BTreeMap<u32, Vec<u32>>,
     pub steps: Vec<Step>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<SubscriptionFinding>,
+    /// The published tables, each with the id of its row in `pg_publication_rel`.
+    pub entries: BTreeMap<u32, u32>,
     /// Rules that do not fit their tables, by the names that those have now.
     pub misfits: Vec<Invalid>,
     /// Rules that hide data, and have never matched a table. Their subscriptions get nothing new.
@@ -136,7 +141,20 @@ impl Source {
         let query =
             format!("SELECT ARRAY[found, {}] FROM ({}) AS listed (found)", hash("found"), self.candidates_sql(wishes));
         let [candidates, fingerprint]: [String; 2] = self.scalar(&query, DOING).await?;
-        Ok(Layout { fingerprint, ..lay_out(&from_json(&candidates).doing(DOING)?, wishes) })
+        let mut candidates: Vec<Candidate> = from_json(&candidates).doing(DOING)?;
+        // Nothing is lost with a configuration table that cannot be published, until the user has rows in it.
+        let mut unused = BTreeSet::new();
+        for Candidate { table, users_rows, .. } in candidates.iter().filter(|it| !it.owned && it.entry.is_none()) {
+            if let Some(condition) = users_rows
+                && !self.has_rows(&table.name, condition).await?
+            {
+                unused.insert(table.id);
+            }
+        }
+        candidates.retain(|candidate| !unused.contains(&candidate.table.id));
+        let mut layout = Layout { fingerprint, ..lay_out(&candidates, wishes) };
+        layout.findings.extend(self.server_bound_tables(wishes).await?);
+        Ok(layout)
     }
 
     pub(super) fn layout_fingerprint_sql(&self, wishes: &[Wish]) -> String {
@@ -152,8 +170,9 @@ impl Source {
                  JOIN pg_namespace an ON an.oid = ac.relnamespace WHERE a.relid <> c.oid) AS ancestors,
                     {inherits} AS inherits,
                 c.relkind = 'p' AS partitioned, c.relpersistence = 'u' AS unlogged,
-                EXISTS (SELECT FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
-                        WHERE r.prrelid = c.oid AND p.pubname = {publication}) AS published,
+                {users_rows} AS users_rows,
+                (SELECT r.oid::int8 FROM pg_publication_rel r JOIN pg_publication p ON p.oid = r.prpubid
+                        WHERE r.prrelid = c.oid AND p.pubname = {publication}) AS entry,
                 c.relowner::regrole::text AS owner, pg_has_role(c.relowner, 'USAGE') AS owned,
                 {HAS_VIRTUAL_COLUMN} AS has_virtual_column, {identified} AS identified, c.relreplident = 'f' AS full_identity,
                 c.relreplident <> 'f' AND {IS_PUBLISHED_IN_PART} AS is_published_in_part,
@@ -164,10 +183,12 @@ impl Source {
              FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
              WHERE c.relkind IN ('r', 'p') AND c.relpersistence <> 't' AND c.oid >= 16384
                 AND n.nspname NOT IN ('millrace', 'information_schema', 'pg_catalog')
-                AND NOT EXISTS (SELECT FROM pg_depend d WHERE d.classid = 'pg_class'::regclass AND d.objid = c.oid AND d.deptype = 'e')
+                AND NOT {is_scripted}
              ORDER BY n.nspname, c.relname",
             publication = literal(&self.objects),
             identified = identified(), inherits = inherits("c"),
+            users_rows = crate::extension::users_rows("c.oid"),
+            is_scripted = crate::extension::is_scripted("'pg_class'::regclass", "c.oid"),
         ))
     }
 }
@@ -178,11 +199,14 @@ fn hash(text: &str) -> String {
 
 impl Candidate {
     /// Why it cannot be replicated, with the remedy.
-    fn obstacle(&self, identified: bool) -> Option<String> {
+    fn obstacle(&self, identified: bool) -> Option<Finding> {
         let why = if self.partitioned {
             return None;
         } else if self.unlogged {
-            "it is unlogged, so its changes are in no log. Run ALTER TABLE ... SET LOGGED, or exclude it".to_owned()
+            return Some(Code::TableUnlogged.finding(format!(
+                "the rows of {} do not follow: it is unlogged, so its changes are in no log. A switchover copies them.",
+                self.table.name
+            )));
         } else if !identified && self.has_virtual_column {
             "with a virtual generated column, PostgreSQL would refuse its updates once it is published, unless a key \
              identifies its rows. Give it a primary key, REPLICA IDENTITY DEFAULT and no rule that needs old rows"
@@ -191,12 +215,15 @@ impl Candidate {
             "it needs REPLICA IDENTITY FULL, under which PostgreSQL would refuse its updates, since another publication \
              leaves out some of its columns. Have that one publish them all, generated ones too"
                 .to_owned()
-        } else if !(self.owned || self.published && identified) {
+        } else if !(self.owned || self.entry.is_some() && identified) {
             format!("only its owner may publish it. Run GRANT {} TO Millrace's role", self.owner)
         } else {
             return None;
         };
-        Some(format!("{} is left out: {why}.", self.table.name))
+        let (name, word) = (&self.table.name, self.table.name.shell_word());
+        Some(Code::TableLeftOut.finding(format!(
+            "{name} is left out: {why}. Or add it to the subscription's exclude (for mirror: --exclude {word})."
+        )))
     }
 }
 
@@ -250,14 +277,30 @@ fn match_rules(candidates: &[Candidate], wish: &Wish) -> (BTreeSet<Pattern>, Vec
     (matched, unmatched)
 }
 
+/// Queries on a parent show its children's rows too, and a pattern takes only partitions along.
+fn orphaned_heirs<'c>(candidates: &'c [Candidate], selection: &Selection) -> Vec<(Finding, Option<&'c TableRef>)> {
+    let is_excluded = |table: &TableRef| selection.exclude.iter().any(|pattern| pattern.matches(table));
+    let heirs = candidates.iter().map(|it| &it.table).filter(|table| !selection.selects(table) && !is_excluded(table));
+    let finding = |heir: &'c TableRef| {
+        let parent = heir.inherits.iter().find(|name| selection.selects(&TableRef::named(0, (*name).clone())))?;
+        let message = format!(
+            "{} inherits from {parent} and matches no pattern, so its rows are missing from that table at the destination. Add it to the subscription's tables, or to its exclude.",
+            heir.name
+        );
+        Some((Code::ChildNotSelected.finding(message), Some(heir)))
+    };
+    heirs.filter_map(finding).collect()
+}
+
 fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
     let parents =
         candidates.iter().filter(|own| !own.parents.is_empty()).map(|own| (own.table.id, own.parents.clone()));
-    let mut layout = Layout { parents: parents.collect(), ..Layout::default() };
+    let entries = candidates.iter().filter_map(|own| Some((own.table.id, own.entry?))).collect();
+    let mut layout = Layout { parents: parents.collect(), entries, ..Layout::default() };
     let (mut wanted, mut for_rules) = (BTreeSet::new(), BTreeSet::new());
     for wish @ Wish { subscription, selection, shaping, .. } in wishes {
         let selected = || candidates.iter().filter(|candidate| selection.selects(&candidate.table));
-        let (mut tables, mut messages) = (Vec::new(), Vec::new());
+        let (mut tables, mut findings) = (Vec::new(), Vec::new());
         let (all, lacking): (Vec<_>, Vec<_>) = selected().map(|own| bound(own, wish, &mut layout.misfits)).unzip();
         let plans = Plans::new(&all);
         let (kept, unplanned): (_, BTreeMap<_, _>) = (plans.indexes(), plans.misfits().collect());
@@ -265,7 +308,7 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
             layout.misfits.extend(unplanned.get(&table.id).map(|why| misfit(wish, &table, why)));
             let lacks_old_rows = lacks_old_rows || kept.contains_key(&table.id) && !candidate.full_identity;
             match candidate.obstacle(candidate.identified && !lacks_old_rows) {
-                Some(obstacle) => messages.push(obstacle),
+                Some(obstacle) => findings.push((obstacle, Some(&candidate.table))),
                 None => {
                     for_rules.extend(lacks_old_rows.then_some(table.id));
                     tables.push(table);
@@ -282,37 +325,38 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
         }
         let (matched, unmatched) = match_rules(candidates, wish);
         layout.matched_rules.push(matched);
-        layout.findings.extend(unmatched.iter().map(|invalid| Finding {
+        layout.findings.extend(unmatched.iter().map(|invalid| SubscriptionFinding {
             subscription: subscription.clone(),
-            message: printable(&format!("{}.", invalid.message)),
+            finding: Code::PatternUnmatched.finding(format!("{}.", invalid.message)),
             fatal: true,
-            leaves_out: false,
+            table: None,
         }));
         layout.unmatched.extend(unmatched);
         let fatal = tables.is_empty() && selected().any(|candidate| !candidate.owned);
         if fatal {
-            messages = vec![format!("no table can be replicated. {}", list(messages.iter().take(3), " "))];
+            let reasons = list(findings.iter().take(3).map(|(finding, _)| &finding.message), " ");
+            findings = vec![(Code::TableLeftOut.finding(format!("no table can be replicated. {reasons}")), None)];
         }
-        let obstacles = messages.len();
+        findings.extend(orphaned_heirs(candidates, selection));
         // One that has matched follows its table through renames.
         let never_matched = shaping.rules.keys().filter(|pattern| !wish.matched_rules.contains(pattern));
         // A new member has no tables yet.
         let is_new = shaping.membership.as_ref().is_some_and(|own| !own.leads);
         for pattern in selection.tables.iter().flatten().chain(never_matched).filter(|_| !is_new) {
             if !candidates.iter().any(|candidate| pattern.matches(&candidate.table)) {
-                messages.push(format!(
+                let finding = Code::PatternUnmatched.finding(format!(
                     "no table matches {pattern}. Check its spelling; a name with capitals needs double quotes, as in SQL. \
                      If the table has been renamed, write its new name."
                 ));
+                findings.push((finding, None));
             }
         }
-        let finding = |(at, message): (usize, String)| Finding {
+        layout.findings.extend(findings.into_iter().map(|(finding, table)| SubscriptionFinding {
             subscription: subscription.clone(),
-            message: printable(&message),
+            finding,
             fatal,
-            leaves_out: at < obstacles,
-        };
-        layout.findings.extend(messages.into_iter().enumerate().map(finding));
+            table: table.cloned(),
+        }));
         wanted.extend(tables.iter().map(|table| table.id));
         layout.tables.push(tables);
     }
@@ -320,7 +364,7 @@ fn lay_out(candidates: &[Candidate], wishes: &[Wish]) -> Layout {
     for candidate in candidates.iter().filter(|candidate| !candidate.partitioned) {
         let (table, identified) =
             (candidate.table.clone(), candidate.identified && !for_rules.contains(&candidate.table.id));
-        match (wanted.contains(&candidate.table.id), candidate.published) {
+        match (wanted.contains(&candidate.table.id), candidate.entry.is_some()) {
             (true, true) if identified => {}
             (true, published) => layout.steps.push(Step::Publish { table, identify: !identified, add: !published }),
             (false, true) => layout.steps.push(Step::Unpublish(table)),
@@ -341,7 +385,8 @@ mod tests {
             table: TableRef::named(id, TableName::new("public", name)),
             partitioned: false,
             unlogged: false,
-            published: false,
+            entry: None,
+            users_rows: None,
             owner: "app".into(),
             owned: true,
             identified: true,
@@ -358,7 +403,7 @@ mod tests {
         let candidates = [
             Candidate { identified: false, ..candidate(1, "keyless") },
             Candidate { identified: false, owned: false, ..candidate(2, "foreign") },
-            Candidate { identified: false, has_virtual_column: true, published: true, ..candidate(3, "virtual") },
+            Candidate { identified: false, has_virtual_column: true, entry: Some(9), ..candidate(3, "virtual") },
         ];
         let layout = lay_out(&candidates, &[Wish::default()]);
         let table = |index: usize| candidates[index].table.clone();

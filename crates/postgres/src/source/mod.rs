@@ -1,5 +1,6 @@
 //! Millrace's own objects at a source: a slot, a publication and a signal table, all of one name.
 
+mod extensions;
 mod guard;
 mod layout;
 mod originals;
@@ -20,8 +21,9 @@ pub use guard::GUARD;
 pub use layout::{Layout, Step};
 pub use peer::{Enlisting, Promise};
 pub use publish::Outcome;
+pub use publish::PublicationState;
 pub use reader::Reader;
-pub use schema::triggers_sql;
+pub use schema::{Stamp, Stamps, triggers_sql};
 pub use snapshot::{Snapshot, SourceTable};
 pub use teardown::detach;
 pub use upload::{Upload, Uploader, Writable};
@@ -29,8 +31,8 @@ pub use upload::{Upload, Uploader, Writable};
 pub(crate) use guard::{LET_THROUGH, open_sql};
 pub(crate) use originals::{ORIGINAL_IDENTITY, needs_no_full_identity, restore_increment_sql};
 pub(crate) use peer::APPLIES;
-pub(crate) use schema::MEANING;
 use schema::ROUTES_LOCK;
+pub(crate) use schema::{MEANING, Standalone, destination_queries};
 
 use crate::{
     Explain, Server,

@@ -1,8 +1,10 @@
 //! Changes to the application's tables, made without keeping it waiting.
 
 use millrace_model::{Result, Signal, TableName, printable, quote_identifier};
+use serde::{Deserialize, Serialize};
 
 use super::{Source, Step};
+use crate::connect::rows;
 use crate::{
     Explain,
     connect::run,
@@ -20,7 +22,35 @@ pub enum Outcome {
     Busy(String),
 }
 
+/// What shows whether a publication has been altered, other than by adding and dropping tables.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PublicationState {
+    /// Changes with every such command.
+    version: u32,
+    /// Its owner, and its options that lose no change.
+    harmless_options: String,
+    pub has_all_changes: bool,
+}
+
+impl PublicationState {
+    /// Whether it has all kinds of change now, and may have lacked some since it was as `earlier`.
+    pub fn has_resumed(&self, earlier: &Self) -> bool {
+        let is_unexplained = self.version != earlier.version && self.harmless_options == earlier.harmless_options;
+        self.has_all_changes && (is_unexplained || !earlier.has_all_changes)
+    }
+}
+
 impl Source {
+    pub async fn publication_state(&mut self) -> Result<Option<PublicationState>> {
+        let query = format!(
+            "SELECT xmin::text::int8 AS version, concat(pubowner, ' ', to_jsonb(p) ->> 'pubgencols') AS harmless_options,
+                pubinsert AND pubupdate AND pubdelete AND pubtruncate AS has_all_changes
+             FROM pg_publication p WHERE pubname = {}",
+            literal(&self.objects)
+        );
+        Ok(rows(&mut self.connection, &query).await.doing("look for the publication")?.pop())
+    }
+
     /// `signal` is written in the same transaction.
     pub async fn take(&mut self, step: &Step, signal: Option<&Signal>) -> Result<Outcome> {
         let (publication, name) = (quote_identifier(&self.objects), step.table().name.sql());

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use millrace_model::{Fault, Result, TableName, compare::Hashing, quote_identifier, schema::LoadedTable};
 
+use super::SourceTable;
 use crate::{
     Explain, Server,
     compare::{WATCH_CLIENT, read_sums, sums_sql},
@@ -86,9 +87,11 @@ impl Reader {
         self.session.query(UNLOCK).await.map(drop).doing("release locks at the source")
     }
 
-    pub async fn sums(&mut self, table: &LoadedTable, columns: &[String], hashing: &Hashing) -> Result<Vec<u64>> {
+    pub async fn sums(&mut self, table: &SourceTable, columns: &[String], hashing: &Hashing) -> Result<Vec<u64>> {
+        let (condition, table) = (table.users_rows(), &table.loaded);
         self.lock(table).await?;
-        let sql = sums_sql(&own_rows(table), columns, hashing);
+        let sql =
+            sums_sql(&format!("{} AND {}", own_rows(table), condition.as_deref().unwrap_or("true")), columns, hashing);
         let rows = reading(&table.name, self.session.query(&sql).await)?;
         let sums = read_sums(rows.iter().map(|row| [0, 1].map(|at| row[at].as_deref().unwrap_or_default())), hashing);
         sums.ok_or_else(|| Fault::passing("the source gave an unexpected reply"))

@@ -1,6 +1,7 @@
 //! What works at a source now, and may not later.
 
-use millrace_model::{Result, TableName, TableRef, definitions::Mode, printable, report::Wish};
+use millrace_model::database::{Access, DatabaseFacts};
+use millrace_model::{Code, Finding, Result, TableName, TableRef, definitions::Mode, report::Wish};
 use serde::Deserialize;
 
 use super::{Layout, Source, Step, teardown::OURS};
@@ -12,36 +13,32 @@ use crate::{
 
 /// Each of these gives findings. The held log counts from a gigabyte, or half of its limit.
 const SETTINGS: &str = "
-    SELECT 'max_slot_wal_keep_size is unlimited, so its disk fills up if capture stays down. Run ALTER SYSTEM SET max_slot_wal_keep_size = '
+    SELECT 'wal_unlimited', 'max_slot_wal_keep_size is unlimited, so its disk fills up if capture stays down. Run ALTER SYSTEM SET max_slot_wal_keep_size = '
         || '''50GB'' (or what the disk can spare) and SELECT pg_reload_conf().' FROM keep WHERE bytes < 0
-    UNION ALL SELECT format('its slot holds back %s of log. End the oldest transaction that writes on that server (see pg_stat_activity and '
+    UNION ALL SELECT 'wal_retained', format('its slot holds back %s of log. End the oldest transaction that writes on that server (see pg_stat_activity and '
         || 'pg_prepared_xacts), let capture catch up, and run CHECKPOINT.', pg_size_pretty(pg_current_wal_lsn() - restart_lsn))
         FROM pg_replication_slots, keep WHERE slot_name = :objects AND pg_current_wal_lsn() - restart_lsn > least(2 ^ 30, nullif(greatest(bytes, 0), 0) / 2)
-    UNION ALL SELECT format('it invalidates the slot once capture has been down for %s. Raise idle_replication_slot_timeout, or set it to 0.', own)
+    UNION ALL SELECT 'slot_timeout', format('it invalidates the slot once capture has been down for %s. Raise idle_replication_slot_timeout, or set it to 0.', own)
         FROM current_setting('idle_replication_slot_timeout', true) own WHERE own <> '0'
-    UNION ALL SELECT 'its URL names several hosts, and before PostgreSQL 17 no standby keeps its slot, so a failover needs a new load. Upgrade it.'
+    UNION ALL SELECT 'failover_unsafe', 'its URL names several hosts, and before PostgreSQL 17 no standby keeps its slot, so a failover needs a new load. Upgrade it.'
         WHERE :has_standbys AND current_setting('synchronized_standby_slots', true) IS NULL
-    UNION ALL SELECT 'its URL names several hosts, and changes can reach Millrace before they reach a standby, so a failover may need a new load. '
+    UNION ALL SELECT 'failover_unsafe', 'its URL names several hosts, and changes can reach Millrace before they reach a standby, so a failover may need a new load. '
         || 'Name the standbys'' slots in synchronized_standby_slots, and set sync_replication_slots and hot_standby_feedback on each.'
         WHERE :has_standbys AND current_setting('synchronized_standby_slots', true) = ''
-    UNION ALL SELECT format('no change is sent before the standby with the slot %s has it, and that is away. Start it, or take it out of '
+    UNION ALL SELECT 'standby_unreachable', format('no change is sent before the standby with the slot %s has it, and that is away. Start it, or take it out of '
         || 'synchronized_standby_slots.', name) FROM regexp_split_to_table(current_setting('synchronized_standby_slots', true), '[ ,\"]+') name
         WHERE name <> '' AND NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = lower(name) AND active)
-    UNION ALL SELECT format('the slot %1$s of another capture is not being read, and holds back %2$s of log. If its store was lost or '
+    UNION ALL SELECT 'slot_abandoned', format('the slot %1$s of another capture is not being read, and holds back %2$s of log. If its store was lost or '
         || 'restored, run SELECT pg_drop_replication_slot(%1$L); DROP PUBLICATION %1$I; DROP TABLE millrace.%1$I.',
         slot_name, pg_size_pretty(pg_current_wal_lsn() - restart_lsn))
         FROM pg_replication_slots WHERE slot_name ~ :ours AND slot_name <> :objects AND database = current_database() AND NOT active
             AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE starts_with(application_name, slot_name))
-    
-    UNION ALL SELECT format('its publication leaves out some kinds of change. Run ALTER PUBLICATION %I SET (publish = ''insert, update, delete, '
-        || 'truncate''), and then `millrace repair`.', pubname)
-        FROM pg_publication WHERE pubname = :objects AND NOT (pubinsert AND pubupdate AND pubdelete AND pubtruncate)
-    UNION ALL SELECT format('its role may not read %1$s, so that cannot be loaded or compared. Run GRANT USAGE ON SCHEMA %2$s TO %3$I; '
+    UNION ALL SELECT 'missing_privilege', format('its role may not read %1$s, so that cannot be loaded or compared. Run GRANT USAGE ON SCHEMA %2$s TO %3$I; '
         || 'GRANT SELECT ON %1$s TO %3$I.', oid::regclass, relnamespace::regnamespace, current_user)
         FROM pg_class WHERE oid = ANY (:tables) AND NOT (has_table_privilege(oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE'))
-    UNION ALL SELECT format('row-level security hides rows of %s, so that cannot be loaded or compared. Run ALTER ROLE %I BYPASSRLS.',
+    UNION ALL SELECT 'missing_privilege', format('row-level security hides rows of %s, so that cannot be loaded or compared. Run ALTER ROLE %I BYPASSRLS.',
         oid::regclass, current_user) FROM pg_class WHERE oid = ANY (:tables) AND row_security_active(oid)
-    UNION ALL SELECT format('%s is append-only, and its positions in %I come from a sequence. A rollback or a crash leaves a gap in that, and '
+    UNION ALL SELECT 'column_unsuitable', format('%s is append-only, and its positions in %I come from a sequence. A rollback or a crash leaves a gap in that, and '
         || 'concurrent inserts commit out of order; either stops the stream. Number its rows under a lock instead, or drop the mode.',
         attrelid::regclass, attname)
         FROM pg_attribute a WHERE ARRAY[attrelid::int8, attnum] IN (SELECT ARRAY[(it ->> 0)::int8, (it ->> 1)::int8] FROM jsonb_array_elements(:positions) it)
@@ -62,9 +59,9 @@ fn of_step(step: &Step) -> String {
         Step::Publish { identify: true, .. } => format!(
             "{table} has no replica identity that its subscriptions can use. Millrace sets REPLICA IDENTITY FULL {HURRY}."
         ),
-        Step::Publish { .. } => format!(
-            "{table} is subscribed but not published. Millrace publishes it {HURRY}. If it had been published, then run `millrace load`."
-        ),
+        Step::Publish { .. } => {
+            format!("{table} is subscribed but not published. Millrace publishes and loads it {HURRY}.")
+        }
         Step::Unpublish(_) => format!("{table} is published but not subscribed. Millrace takes it out {HURRY}."),
     }
 }
@@ -86,15 +83,15 @@ fn of_tie(child: u32, parent: u32, wishes: &[Wish], tables: &[Vec<TableRef>]) ->
 
 impl Source {
     /// Each with its remedy.
-    pub async fn risks(&mut self, wishes: &[Wish], layout: &Layout) -> Result<Vec<String>> {
+    pub async fn risks(&mut self, wishes: &[Wish], layout: &Layout) -> Result<Vec<Finding>> {
         #[derive(Deserialize)]
         struct Found {
-            findings: Vec<String>,
+            findings: Vec<(Code, String)>,
             ties: Vec<(u32, u32)>,
         }
         let query = format!(
             "WITH keep (bytes) AS (SELECT setting::float8 * 2 ^ 20 FROM pg_settings WHERE name = 'max_slot_wal_keep_size')
-             SELECT ARRAY({SETTINGS}) AS findings, ARRAY(SELECT DISTINCT jsonb_build_array(conrelid::int8, confrelid::int8) FROM pg_constraint
+             SELECT ARRAY(SELECT json_build_array(code, message) FROM ({SETTINGS}) AS found (code, message)) AS findings, ARRAY(SELECT DISTINCT jsonb_build_array(conrelid::int8, confrelid::int8) FROM pg_constraint
                  WHERE {} AND contype = 'f' AND conparentid = 0) AS ties",
             wishes.len() > 1
         );
@@ -105,10 +102,21 @@ impl Source {
         let query = query.replace(":positions", &literal(&serde_json::json!(positions).to_string()));
         let found: Vec<Found> = rows(&mut self.connection, &query).await.doing("read the source's settings")?;
         let of_found = found.into_iter().flat_map(|Found { findings, ties }| {
-            findings
-                .into_iter()
-                .chain(ties.into_iter().filter_map(|(child, parent)| of_tie(child, parent, wishes, &layout.tables)))
+            let ties = ties.into_iter().filter_map(|(child, parent)| of_tie(child, parent, wishes, &layout.tables));
+            findings.into_iter().chain(ties.map(|tie| (Code::ForeignKeySplit, tie)))
         });
-        Ok(layout.steps.iter().map(of_step).chain(of_found).map(|finding| printable(&finding)).collect())
+        let steps = layout.steps.iter().map(|step| (Code::PublicationPending, of_step(step)));
+        Ok(steps.chain(of_found).map(|(code, message)| code.finding(message)).collect())
+    }
+
+    /// With what depends on the locale in these tables.
+    pub async fn database_facts(&mut self, tables: &[u32]) -> Result<DatabaseFacts> {
+        let query = crate::database::facts_sql(tables.iter().copied());
+        Ok(rows(&mut self.connection, &query).await.doing("read the source's settings")?.pop().unwrap_or_default())
+    }
+
+    pub async fn access(&mut self) -> Result<Access> {
+        let found = rows(&mut self.connection, crate::database::ACCESS).await;
+        Ok(found.doing("read the source's roles")?.pop().unwrap_or_default())
     }
 }

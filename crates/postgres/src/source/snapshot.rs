@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
+use millrace_model::compare::{Container, Digest};
 use millrace_model::{
-    Fault, Lsn, Result, Selection,
+    Fault, Lsn, Result, Selection, TableName,
     compare::HashedAs,
     peer::Standing,
     schema::{Description, LoadedTable},
@@ -15,9 +16,11 @@ use super::{
     reader::{UNLOCK, join_snapshot},
     schema::{self, MEANING},
 };
+use crate::error::DIVISION_BY_ZERO;
 use crate::{
     Explain,
     connect::{rows, run},
+    digest,
     sql::{oids, session_name},
 };
 
@@ -38,12 +41,21 @@ pub struct SourceTable {
     /// Empty if it has none, or one with generated columns.
     pub key: Vec<String>,
     pub hashed_as: BTreeMap<String, HashedAs>,
+    /// Its stored generated columns.
+    pub generated: Vec<String>,
+    /// For an extension's configuration table, the condition for the user's rows.
+    users_rows: Option<String>,
     blocks: u32,
     /// With its large values.
     bytes: u64,
 }
 
 impl SourceTable {
+    /// The only rows to copy or to compare, if it is an extension's configuration table.
+    pub fn users_rows(&self) -> Option<String> {
+        self.users_rows.as_deref().map(crate::extension::enclosed)
+    }
+
     /// Its blocks from `from_block` on, in ranges of about `bytes`. The last has no end.
     pub fn ranges(&self, bytes: u64) -> impl Iterator<Item = Range<u32>> + use<> {
         let (first, blocks) = (self.loaded.from_block, self.blocks);
@@ -97,23 +109,55 @@ impl Snapshot {
         super::peer::standing(&mut self.source.connection, tables).await
     }
 
-    /// Those of these tables that it has.
+    /// `None` if it is not populated.
+    pub async fn view_digest(&mut self, view: &TableName) -> Result<Option<Digest>> {
+        #[derive(Deserialize)]
+        struct State {
+            is_readable: bool,
+        }
+        let (connection, state) = (&mut self.source.connection, digest::view_state_sql(view));
+        let reading = async {
+            let Some(State { is_readable }) = rows(connection, &state).await?.pop() else { return Ok(None) };
+            if !is_readable {
+                return Ok(Some(Digest { container: Container::MaterializedView(view.clone()), size: 0, hash: None }));
+            }
+            let found = rows(connection, &digest::view_sql(view)).await?.pop();
+            run(connection, &format!("{state}; {UNLOCK}")).await.map(|()| found)
+        };
+        match reading.await {
+            Err(error) if error.is(DIVISION_BY_ZERO) || error.is_missing_table() => {
+                Err(Fault::passing(format!("{view} was refreshed or altered after the snapshot")))
+            }
+            outcome => outcome.doing(&format!("read {view}")),
+        }
+    }
+
+    /// The next large objects after the one with this id.
+    pub async fn large_object_digests(&mut self, after: u32) -> Result<Vec<Digest>> {
+        let query = digest::large_objects_sql(&format!("oid > {after}"));
+        rows(&mut self.source.connection, &query).await.doing("read the source's large objects")
+    }
+
+    /// Those of these tables that it has. Extensions' configuration tables come first, since reading the others' values
+    /// may need their rows.
     pub async fn tables(&mut self, ids: &[u32]) -> Result<Vec<SourceTable>> {
         let query = format!(
             "SELECT c.oid::int8 AS id, json_build_object('schema', nspname, 'name', relname) AS name,
                 CASE relkind WHEN 'r' THEN coalesce(columns, '{{}}') END AS columns, coalesce(hashed_as, '{{}}') AS hashed_as,
+                coalesce(generated, '{{}}') AS generated, {} AS users_rows,
                 CASE WHEN is_generated THEN '{{}}' ELSE coalesce(key, '{{}}') END AS key,
                 CASE relkind WHEN 'r' THEN greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 ELSE 0 END AS estimated_rows,
                 coalesce(pg_relation_size(c.oid), 0) / current_setting('block_size')::int AS blocks, coalesce(pg_table_size(c.oid), 0) AS bytes
              FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
-                 SELECT array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = ''),
+                 SELECT array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = ''), array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = 's'),
                      json_object_agg(attname, CASE WHEN meaning ->> 'base_type' IN ('20', '21', '23') THEN 'integer'
                          WHEN meaning ->> 'base_type' = '1042' THEN 'padded' ELSE 'text' END),
                      array_agg(attname ORDER BY attnum) FILTER (WHERE (meaning -> 'in_key')::bool),
                      bool_or((meaning -> 'in_key')::bool AND attgenerated <> '')
                  FROM pg_attribute a, LATERAL ({MEANING}) AS own (meaning) WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-             ) AS listed (columns, hashed_as, key, is_generated)
-             WHERE c.oid = ANY ({}) ORDER BY nspname, relname",
+             ) AS listed (columns, generated, hashed_as, key, is_generated)
+             WHERE c.oid = ANY ({}) ORDER BY users_rows, nspname, relname",
+            crate::extension::users_rows("c.oid"),
             oids(ids.iter().copied())
         );
         rows(&mut self.source.connection, &query).await.doing("list the tables to load")

@@ -19,6 +19,8 @@ pub(super) struct TargetTable {
     pub id: u32,
     pub version: i64,
     pub partitioned: bool,
+    /// An extension has made it.
+    pub is_extensions: bool,
     pub columns: Vec<TargetColumn>,
     /// Plain B-tree indexes, best key first.
     pub indexes: Vec<Index>,

@@ -7,6 +7,7 @@ WITH RECURSIVE family (oid) AS (
     SELECT CASE WHEN :replica THEN '{A,R}' ELSE '{A,O}' END::"char"[]
 )
 SELECT c.oid::int8 AS id, (:version) AS version, c.relkind = 'p' AS partitioned, :shared AS is_shared,
+    EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e') AS is_extensions,
     (SELECT coalesce(json_agg(json_build_object(
         'name', a.attname, 'type_name', format_type(a.atttypid, a.atttypmod),
         'type_id', a.atttypid::int8, 'type_modifier', a.atttypmod,

@@ -1,6 +1,6 @@
 //! What would keep a destination's tables from taking changes.
 
-use millrace_model::{Result, TableRef, printable};
+use millrace_model::{Code, Finding, Result, TableRef};
 
 use super::{Target, schema::can_act};
 use crate::{
@@ -28,31 +28,37 @@ const STRANGERS_CODE: &str = "
     JOIN pg_roles r ON r.oid = proowner WHERE NOT pg_has_role(proowner, current_user, 'MEMBER') AND NOT ARRAY[rolname::text, '*'] && :trusted";
 
 impl Target {
-    pub(super) async fn check_tables(&self, tables: &[TableRef]) -> Result<Vec<String>> {
+    pub(super) async fn check_tables(&self, tables: &[TableRef]) -> Result<Vec<Finding>> {
         let (mut findings, known) = (Vec::new(), self.recorded_columns(tables).await?);
         for (table, columns) in tables.iter().zip(known) {
             let (name, doing) = (table.target(), format!("describe {} at the destination", table.target()));
             let load = format!("`millrace load {} --table {}`", self.stream.name, table.name.shell_word());
             let Some(found) = self.describe(&name).await.doing(&doing)? else {
-                findings.push(format!("the table {name} does not exist at the destination. Run {load}."));
+                findings.push(
+                    Code::TableMissing
+                        .finding(format!("the table {name} does not exist at the destination. Run {load}.")),
+                );
                 continue;
             };
             let mismatches = found.mismatches(&columns.iter().collect::<Vec<_>>());
             if !(mismatches.is_empty() || columns.is_empty() || found.is_shared || self.stream.relayed) {
                 let how = list(mismatches.iter().take(5), "; ");
-                findings.push(format!("the table {name} has other columns at the destination: {how}. Alter it to match, or drop it and run {load}."));
+                findings.push(Code::ColumnsDiffer.finding(format!("the table {name} has other columns at the destination: {how}. Alter it to match, or drop it and run {load}.")));
             }
             if found.triggered && self.stream.link.is_some() {
-                findings.push(format!("a trigger or rule on {name} fires for applied rows, and what it writes reaches no other member. Make it an ordinary one."));
+                findings.push(Code::TriggerFires.finding(format!("a trigger or rule on {name} fires for applied rows, and what it writes reaches no other member. Make it an ordinary one.")));
             }
             let id = format!("{}::oid", literal(&found.id.to_string()));
-            findings.extend(self.text_rows(&PRIVILEGES.replace(":table", &id)).await.doing(&doing)?.concat());
+            let lacking = self.text_rows(&PRIVILEGES.replace(":table", &id)).await.doing(&doing)?.concat();
+            findings.extend(lacking.iter().map(|message| Code::MissingPrivilege.finding(message)));
             let trusted = list(self.stream.trusted_owners.iter().map(|role| literal(role)), ", ");
             let sql = STRANGERS_CODE.replace(":table", &id).replace(":trusted", &format!("ARRAY[{trusted}]::text[]"));
             for row in self.text_rows(&sql).await.doing(&doing)? {
-                findings.extend(self.holds(Some(&can_act([&*row[0]]))).await?.then(|| row[1].clone()));
+                findings.extend(
+                    self.holds(Some(&can_act([&*row[0]]))).await?.then(|| Code::UntrustedCode.finding(&row[1])),
+                );
             }
         }
-        Ok(findings.iter().map(|finding| printable(finding)).collect())
+        Ok(findings)
     }
 }

@@ -7,6 +7,7 @@ use millrace_schedule::TableRows;
 use tokio_postgres::Statement;
 
 use super::{Target, schema::own_rows, write::rejection};
+use crate::extension::{enclosed, users_rows};
 use crate::{
     Explain,
     error::DbError,
@@ -69,7 +70,17 @@ impl Target {
         self.begin().await?;
         match (self.has_rows(table).await?, replace) {
             (false, _) => Ok(()),
-            (true, true) => self.empty(&[table]).await,
+            (true, true) => {
+                let doing = format!("empty {table}");
+                match self.replaced_rows(table).await.doing(&doing)?.filter(|_| self.stream.origin.is_none()) {
+                    None => self.empty(&[table]).await,
+                    Some(condition) => {
+                        let deleted =
+                            self.text_rows(&format!("DELETE FROM ONLY {} WHERE {condition}", table.sql())).await;
+                        deleted.map(drop).map_err(|error| rejection(&error, &doing))
+                    }
+                }
+            }
             (true, false) => Err(self.has_rows_fault(&[table])),
         }
     }
@@ -77,11 +88,17 @@ impl Target {
     pub(super) async fn has_rows(&self, table: &TableName) -> Result<bool> {
         let doing = format!("read {table} at the destination");
         let only = self.only(&[table]).await.doing(&doing)?.pop().unwrap_or_else(|| table.sql());
-        Ok(!self
-            .text_rows(&format!("SELECT 1 FROM {only} WHERE {} LIMIT 1", self.own_rows()))
-            .await
-            .doing(&doing)?
-            .is_empty())
+        let own_rows = self.replaced_rows(table).await.doing(&doing)?.unwrap_or("true".into());
+        Ok(!self.text_rows(&format!("SELECT 1 FROM {only} WHERE {own_rows} LIMIT 1")).await.doing(&doing)?.is_empty())
+    }
+
+    /// The condition for the rows that are the stream's, unless all are. An extension's own rows are not.
+    pub(super) async fn replaced_rows(&self, table: &TableName) -> Result<Option<String>, DbError> {
+        if self.stream.origin.is_some() {
+            return Ok(Some(self.own_rows()));
+        }
+        let query = format!("SELECT {}", users_rows(&format!("to_regclass({})", literal(&table.sql()))));
+        Ok(self.text_rows(&query).await?.concat().pop().filter(|own| !own.is_empty()).as_deref().map(enclosed))
     }
 
     pub(super) fn own_rows(&self) -> String {

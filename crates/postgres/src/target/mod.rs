@@ -21,6 +21,7 @@ mod passthrough;
 mod peer;
 mod plan;
 mod plans;
+mod preflight;
 mod release;
 mod schema;
 pub mod switchover;
@@ -35,8 +36,9 @@ use std::{
 use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::future::join3;
+use millrace_model::report::Preflight;
 use millrace_model::{
-    Change, Op, Position, Result, Shape, TableName, TableRef,
+    Change, Finding, Op, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
     schema::{Description, SchemaChange, SequenceValues},
@@ -100,11 +102,13 @@ const SESSION: &str = "
     WHERE name = 'default_toast_compression' AND source = 'default' AND 'lz4' = ANY (enumvals)";
 
 /// The functions behind checks, indexes and generated columns often count on finding each other
-/// without a schema. Millrace's own statements qualify every name.
+/// without a schema. `IS DISTINCT FROM`, `NULLIF` and `CASE` cannot even name the schema of their operator, and would
+/// take that of another type. Millrace's own statements qualify every name.
 const WIDEN_SEARCH_PATH: &str = "
     SET search_path = '';
-    SELECT set_config('search_path', concat_ws(', ', nullif(reset_val, ''), 'public', (
-        SELECT string_agg(schema::regnamespace::text, ', ')
+    SELECT set_config('search_path', concat_ws(', ', nullif(reset_val, ''), 'public',
+        (SELECT string_agg(DISTINCT oprnamespace::regnamespace::text, ', ') FROM pg_operator WHERE oid >= 16384 AND oprname = '='),
+        (SELECT string_agg(schema::regnamespace::text, ', ')
         FROM (SELECT DISTINCT pronamespace FROM pg_proc WHERE oid >= 16384 ORDER BY 1 LIMIT 16) AS found (schema))), false)
     FROM pg_settings WHERE name = 'search_path'";
 
@@ -234,7 +238,7 @@ impl Sink for Target {
         self.lock_watch().guard(self.prepare_tables(tables, description, snapshot)).await
     }
 
-    async fn set_sequences(&mut self, values: &SequenceValues) -> Result<Vec<String>> {
+    async fn set_sequences(&mut self, values: &SequenceValues) -> Result<Vec<Finding>> {
         self.set_sequence_values(values).await
     }
 
@@ -272,8 +276,12 @@ impl Sink for Target {
         Ok(Box::new(compare::Comparer::open(own, tables, asked).await?))
     }
 
-    async fn check(&mut self, tables: &[TableRef]) -> Result<Vec<String>> {
+    async fn check(&mut self, tables: &[TableRef]) -> Result<Vec<Finding>> {
         self.check_tables(tables).await
+    }
+
+    async fn preflight(&mut self, planned: &Preflight) -> Result<Vec<Finding>> {
+        preflight::findings(self, planned).await
     }
 
     fn build(&mut self, table: &TableRef, snapshot: Position) -> Build {
@@ -281,7 +289,7 @@ impl Sink for Target {
         Box::pin(async move { connecting.await?.build_table(table.id, &table.target(), snapshot).await })
     }
 
-    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         self.copiers = None;
         let notes = self.lock_watch().guard(self.finish_tables(ledger)).await?;
         Ok([notes, self.lift_guards(ledger).await?].concat())

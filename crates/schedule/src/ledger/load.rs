@@ -1,7 +1,8 @@
 //! How loads move tables through their stages.
 
 use millrace_model::{
-    Position,
+    Position, TableRef,
+    definitions::Rule,
     report::{LoadAction, LoadOrder, Phase},
     schema::LoadedTable,
 };
@@ -46,6 +47,21 @@ impl Ledger {
         self.describe_again(position);
     }
 
+    /// The log lacks some of these tables' changes. A load mends a plain copy. Whoever must have each change, or would lose
+    /// rows by a load, is told that the stream is lost.
+    pub(super) fn fill_gap(&mut self, tables: &[u32], reason: String) {
+        let ids =
+            self.ids(|entry| tables.contains(&entry.table.id) && !matches!(entry.stage, Stage::Aside | Stage::Lost));
+        let is_plain = |table: &TableRef| table.mode().is_copy() && table.rule().and_then(Rule::keeper).is_none();
+        let can_load = !(self.terms.journal || self.terms.is_member || self.terms.unloaded || self.terms.keeps);
+        if can_load && ids.iter().filter_map(|id| self.table(*id)).all(|entry| is_plain(&entry.table)) {
+            self.allow_replacing_own(&ids);
+            self.want(ids);
+        } else if !ids.is_empty() {
+            self.lose(self.progress.done.at, reason);
+        }
+    }
+
     /// Whether the stream must stand exactly at the next load's snapshot.
     pub fn stops_at_snapshot(&self) -> bool {
         self.loads_in_place() || self.awaits_load() && self.tables().any(|entry| entry.flows)
@@ -59,7 +75,7 @@ impl Ledger {
         self.progress.unfinished = true;
         // The snapshot is taken after this commits, so it lies at or beyond `done`.
         if !self.terms.journal && !self.terms.relayed {
-            self.progress.held.get_or_insert(self.progress.done);
+            self.hold_changes();
         }
         let request = self.progress.request;
         for id in ids {
@@ -247,6 +263,7 @@ impl Ledger {
             for id in self.ids(|entry| matches!(entry.stage, Stage::CatchingUp(_))) {
                 self.edit(id).stage = Stage::Live;
             }
+            self.progress.lagging.take_if(|_| self.progress.held.is_none());
         }
     }
 

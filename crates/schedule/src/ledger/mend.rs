@@ -52,8 +52,13 @@ impl Ledger {
 
     fn hold(&mut self, id: u32, stage: Stage) {
         self.progress.unfinished = true;
-        self.progress.held.get_or_insert(self.progress.done);
+        self.hold_changes();
         self.edit(id).stage = stage;
+    }
+
+    /// What has been untied is to be tied again, although no table is loading.
+    pub fn owe_finish(&mut self) {
+        self.progress.unfinished = true;
     }
 
     pub fn owe_repair(&mut self) {

@@ -18,6 +18,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_model::report::Delivered;
 use millrace_model::{
     After, Cursor, Position, Shape, Signal, TableRef,
     definitions::{LoadMode, Mode},
@@ -53,6 +54,12 @@ pub struct Progress {
     routed: bool,
     /// Where the changes of the tables that are being loaded begin.
     held: Option<Cursor>,
+    /// The last transaction that those tables have had. It is kept until they have caught up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lagging: Option<Delivered>,
+    /// The transactions that an operator has had passed over.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub skipped: u64,
     /// How far the second reading has come.
     replay: Option<Cursor>,
     /// No change after this position is missing.
@@ -90,6 +97,10 @@ pub struct Progress {
     pub dialogue: consumers::Dialogue,
 }
 
+fn is_zero(count: &u64) -> bool {
+    *count == 0
+}
+
 /// What a stream's definitions mean for its loads.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Terms {
@@ -107,6 +118,8 @@ pub struct Terms {
     pub has_tables: bool,
     /// It is a member of a peer group, whose rows go with versions.
     pub is_member: bool,
+    /// `ddl = "keep"` may have left rows there that the source has no more.
+    pub keeps: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -192,6 +205,18 @@ impl Ledger {
         self.progress.held.unwrap_or(self.cursor()).at
     }
 
+    /// Set while some tables lack transactions that the others have.
+    pub fn lagging(&self) -> Option<Delivered> {
+        self.progress.lagging.filter(|lagging| lagging.sequence < self.progress.sequence)
+    }
+
+    /// Keeps the transactions from here on in the queue, for tables that cannot take them yet.
+    fn hold_changes(&mut self) {
+        let Progress { sequence, done, .. } = self.progress;
+        self.progress.held.get_or_insert(done);
+        self.progress.lagging.get_or_insert(Delivered { sequence, position: done.at, waiting_since: 0 });
+    }
+
     /// Whether no table is still to get rows or indexes from a load.
     pub fn takes_changes_again(&self) -> bool {
         self.progress.held.is_none()
@@ -230,6 +255,13 @@ impl Ledger {
     /// Notes that everything up to `cursor` is dealt with. `sequence` is 0 if no transaction ends there.
     pub fn pass(&mut self, cursor: Cursor, sequence: u64, committed_at: i64) {
         let progress = &mut self.progress;
+        if let Some(lagging) = progress.lagging.as_mut().filter(|lagging| sequence > lagging.sequence) {
+            match progress.replay {
+                Some(_) => *lagging = Delivered { sequence, position: cursor.at, waiting_since: committed_at },
+                None if lagging.waiting_since == 0 => lagging.waiting_since = committed_at,
+                None => {}
+            }
+        }
         if cursor.at < progress.done.at {
             progress.replay = Some(cursor);
             return;
@@ -273,6 +305,7 @@ impl Ledger {
             Signal::Tables(tables) => self.set_tables(tables),
             Signal::Marker(number) => self.progress.marker = self.progress.marker.max(number),
             Signal::Break(reason) => self.lose(self.progress.done.at, reason),
+            Signal::Gap(tables, reason) => self.fill_gap(&tables, reason),
             Signal::Redescribe => self.describe_again(self.progress.done.at),
             Signal::Reload(tables) => {
                 let ids = self.ids(|entry| {
@@ -294,6 +327,10 @@ impl Ledger {
             | Signal::Loaded(_)
             | Signal::Seeded => {}
         }
+    }
+
+    pub fn count_skip(&mut self) {
+        self.progress.skipped += 1;
     }
 
     /// For a dry run.

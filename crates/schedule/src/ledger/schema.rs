@@ -6,10 +6,9 @@
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Position, Selection,
+    Code, Finding, Position, Selection,
     definitions::Mode,
     hold::Hold,
-    printable,
     schema::{Description, Key, SchemaChange, SequenceValues},
 };
 
@@ -20,7 +19,7 @@ use crate::{Altered, Stage, TableEntry};
 #[derive(Debug, Default)]
 pub struct Membership {
     pub arrived: Vec<u32>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Finding>,
 }
 
 impl Ledger {
@@ -105,12 +104,14 @@ impl Ledger {
                     membership.arrived.push(id);
                 }
                 (Some(entry), None) => {
-                    if change.dropped.iter().all(|dropped| dropped.key != Key::relation(id)) {
+                    // A table that is still selected has a finding at the source, for as long as that holds.
+                    let mut described = change.objects.iter().filter_map(|object| object.table());
+                    if described.any(|it| it.table.id == id && !selection.selects(&it.table)) {
                         let name = &entry.table.name;
-                        let note = format!(
-                            "{name} has been renamed, moved or made unlogged, and is no longer replicated. Its rows stay at the destination."
-                        );
-                        membership.notes.push(printable(&note));
+                        let note = Code::DestinationOnly.finding(format!(
+                            "{name} has been renamed or moved, and is no longer replicated. Its rows stay at the destination."
+                        ));
+                        membership.notes.push(note);
                     }
                     left.push(id);
                 }

@@ -16,7 +16,7 @@ use millrace_model::{
     definitions::OnConflict,
     key_text,
 };
-use millrace_schedule::{Examined, Examiner};
+use millrace_schedule::{Examined, Examiner, ObjectExaminer, Unfit};
 
 use crate::{
     Sql, Tabular,
@@ -177,6 +177,22 @@ impl Comparer {
 
 #[async_trait]
 impl Examiner for Comparer {
+    fn objects(&mut self) -> Option<&mut dyn ObjectExaminer> {
+        None
+    }
+
+    fn found(&mut self) -> &mut Compared {
+        self.findings.compared()
+    }
+
+    async fn unfit(&mut self, examined: &Examined) -> Result<Option<Unfit>> {
+        let Some(table) = self.own.session.describe(&self.own.name_at(&examined.table.target())).await? else {
+            return Ok(Some(Unfit::Missing));
+        };
+        let lacking = examined.compared.columns.iter().find(|name| table.column(name).is_none());
+        Ok(lacking.map(|name| Unfit::Columns(format!("it lacks the column {name}"))))
+    }
+
     async fn sums(&mut self, _: &Examined) -> Result<Option<Vec<u64>>> {
         Ok(None)
     }

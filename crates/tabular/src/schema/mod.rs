@@ -11,7 +11,7 @@ mod parts;
 mod plan;
 mod sql;
 
-use millrace_model::{Fault, Position, Result, printable, schema::SchemaChange};
+use millrace_model::{Code, Fault, Finding, Position, Result, printable, schema::SchemaChange};
 use millrace_schedule::{Altered, Consent, Ledger, Stage, Treatment, new_table_has_rows};
 
 pub use edit::{Declared, Wanted};
@@ -178,10 +178,10 @@ impl Tabular {
             let due = self.statements(step).await?.into_iter().map(|statement| shown(&statement));
             match step.treatment {
                 Treatment::Stop => altered.held.extend(due),
-                _ => altered.notes.extend(
-                    due.take(1)
-                        .map(|sql| format!("this change of the source's was not made, as its ddl rule says: {sql}")),
-                ),
+                _ => altered.notes.extend(due.take(1).map(|sql| {
+                    Code::NotCopied
+                        .finding(format!("this change of the source's was not made, as its ddl rule says: {sql}"))
+                })),
             }
         }
         if !altered.held.is_empty() {
@@ -203,7 +203,7 @@ impl Tabular {
                 }
                 Edit::CreateIndex { .. } if adopted.contains(&step.id) => {}
                 _ => {
-                    altered.notes.extend(self.make(step).await?);
+                    altered.notes.extend(self.make(step).await?.map(|note| Code::NotCopied.finding(note)));
                     self.check_renamed(step).await?;
                     self.record_rename(step).await?;
                 }
@@ -221,7 +221,7 @@ impl Tabular {
     }
 
     /// Those that have waited for a load's rows. Returns notes.
-    pub(crate) async fn create_indexes(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    pub(crate) async fn create_indexes(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         let is_due = |form: &&Form| {
             form.lacks_indexes && ledger.table(form.table.id).is_some_and(|entry| entry.stage == Stage::Live)
         };
@@ -235,6 +235,6 @@ impl Tabular {
             }
             self.save_form(form.table.id, Some(Form { lacks_indexes: false, ..form })).await?;
         }
-        Ok(notes)
+        Ok(notes.iter().map(|note| Code::NotCopied.finding(note)).collect())
     }
 }

@@ -4,24 +4,30 @@
 //! destination's has been opened. Tables that are to be mended stay there, and catch up afterwards.
 //! Mixed tables take no changes anyway, so for them the stream only has to have passed the snapshot.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use millrace_model::compare::{SchemaDifference, Scope, SourceSchema};
 use millrace_model::{
-    Conflict, Fault, Op, Position, Result,
-    compare::{Ask, Compared, ComparedTable, Comparison},
+    Code, Conflict, Fault, Op, Position, Result, TableRef,
+    compare::{Ask, ComparedTable, Comparison},
     report::Phase,
     schema::{Kind, SchemaChange},
 };
-use millrace_schedule::{Examined, Stage};
+use millrace_schedule::{Altered, Examined, Examiner, Stage};
 use millrace_wire::CompareStart;
 use tokio::{sync::oneshot, task::JoinSet, time::Instant};
 
 use super::Delivery;
-use crate::exchange::{Exchange, Opened};
+use crate::exchange::{Exchange, Opened, Outcome};
 
 const LONGEST_HOLD: Duration = Duration::from_secs(30);
+/// A marker that takes longer is held up by something that a stream's verdict names.
+const MARKER_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(500);
 const MOST_TRIES: u32 = 10;
+/// So many looks at a schema that keeps changing are taken to show what an exact one would.
+const MOST_INEXACT_LOOKS: u32 = 4;
 
 enum Step {
     Asked(oneshot::Receiver<CompareStart>),
@@ -33,10 +39,13 @@ struct Running {
     /// `None` for mixed tables.
     number: Option<u64>,
     asked: Comparison,
+    /// Those whose rows are compared.
     tables: Vec<u32>,
+    /// All that the source has been told of.
+    carried: Vec<u32>,
     step: Step,
     opened: Option<oneshot::Sender<Opened>>,
-    task: JoinSet<Result<Compared>>,
+    task: JoinSet<Result<Outcome>>,
 }
 
 #[derive(Default)]
@@ -45,12 +54,16 @@ pub(crate) struct Comparisons {
     pending: Vec<(u64, Comparison)>,
     running: Option<Running>,
     tries: u32,
+    /// The objects that have differed at each look so far, while the source's schema was changing, and how many looks those were.
+    suspects: (Vec<String>, u32),
     retry_at: Option<Instant>,
     scheduled_at: Option<Instant>,
+    /// The next one begins then, whether its marker has come or not.
+    marker_due_at: Option<Instant>,
 }
 
 pub(crate) enum News {
-    Ended(Result<Compared>),
+    Ended(Result<Outcome>),
     Scheduled,
     /// Something may be due.
     Other,
@@ -70,6 +83,7 @@ impl Comparisons {
             return tokio::select! {
                 () = until(self.retry_at) => { self.retry_at = None; News::Other }
                 () = until(self.scheduled_at) => News::Scheduled,
+                () = until(self.marker_due_at.filter(|due| *due > Instant::now())) => News::Other,
             };
         };
         if let Step::Asked(started) = &mut running.step
@@ -89,6 +103,18 @@ impl Comparisons {
         )
     }
 
+    /// PostgreSQL describes an object as it is now, so one that a migration has changed since the snapshot seems to differ.
+    /// Keeps the differences that every look has shown, and fails if it takes another look to trust them.
+    fn clear_suspects(&mut self, differences: &mut Vec<SchemaDifference>) -> Result<()> {
+        let (suspects, looks) = &mut self.suspects;
+        differences.retain(|difference| *looks == 0 || suspects.contains(&difference.object));
+        (*suspects, *looks) = (differences.iter().map(|difference| difference.object.clone()).collect(), *looks + 1);
+        match differences.is_empty() || *looks >= MOST_INEXACT_LOOKS {
+            true => Ok(()),
+            false => Err(Fault::passing("the source's schema has changed while it was being read")),
+        }
+    }
+
     fn aligning(&self) -> Option<&Step> {
         self.running
             .as_ref()
@@ -103,6 +129,11 @@ impl Comparisons {
     /// The snapshot that the stream is to come to, and not pass.
     pub(crate) fn limit(&self) -> Option<Position> {
         if let Some(Step::Started(start)) = self.aligning() { Some(start.snapshot) } else { None }
+    }
+
+    /// The operator's comparison that is running, or is next.
+    pub(crate) fn pending_number(&self) -> Option<u64> {
+        self.pending.first().map(|(number, _)| *number)
     }
 
     pub(crate) fn last_number(&self) -> u64 {
@@ -125,7 +156,20 @@ impl Comparisons {
 
 impl Delivery<'_> {
     pub(super) async fn read_comparisons(&mut self) -> Result<()> {
+        let before = self.comparisons.pending_number();
         self.comparisons.pending = self.store.pending_comparisons(&self.stream.id).await?;
+        // One that has been given up must not hold the stream, or a snapshot, any longer.
+        if before.is_some() && before != self.comparisons.pending_number() {
+            let Comparisons { running, tries, suspects, marker_due_at, .. } = &mut self.comparisons;
+            (*tries, *suspects, *marker_due_at) = Default::default();
+            if let Some(given_up) = running.take_if(|running| running.number == before) {
+                if given_up.asked.scope == Scope::Unlogged {
+                    self.ledger.owe_finish();
+                }
+                drop(given_up);
+                self.store.close_exchange(&self.stream.id).await?;
+            }
+        }
         Ok(())
     }
 
@@ -139,7 +183,7 @@ impl Delivery<'_> {
 
     /// Whether conflicts in this table are left to a comparison.
     pub(super) fn will_be_mended(&self, table: u32) -> bool {
-        let mut mends = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends);
+        let mut mends = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends_rows());
         self.ledger.table(table).is_some_and(|entry| {
             entry.by_hand
                 || entry.stage == Stage::Mixed
@@ -148,7 +192,7 @@ impl Delivery<'_> {
     }
 
     pub(super) fn mends_any(&self) -> bool {
-        self.comparisons.pending.iter().any(|(_, asked)| asked.mends)
+        self.comparisons.pending.iter().any(|(_, asked)| asked.mends_rows())
             || self.ledger.phase() == Phase::Loading && self.ledger.tables().any(|entry| entry.by_hand)
     }
 
@@ -161,7 +205,7 @@ impl Delivery<'_> {
         }
         self.ledger.owe_repair();
         let covers = |asked: &Comparison| {
-            asked.mends && asked.takes(&entry.table) && (!asked.is_partial() || asked.lists(&conflict.key))
+            asked.mends_rows() && asked.takes(&entry.table) && (!asked.is_partial() || asked.lists(&conflict.key))
         };
         if !self.comparisons.pending.iter().any(|(_, asked)| covers(asked)) {
             let pattern = entry.table.name.to_string().parse().map_err(Fault::passing)?;
@@ -171,10 +215,10 @@ impl Delivery<'_> {
                     &Comparison { tables: vec![pattern], mends: true, ..Comparison::default() },
                 )
                 .await?;
-            self.reporter.add_notes(vec![format!(
+            self.reporter.add_notes(vec![Code::Adapted.finding(format!(
                 "all of {} is repaired, since it met a conflict during a load of some rows.",
                 entry.table.name
-            )]);
+            ))]);
             self.read_comparisons().await?;
         }
         Ok(())
@@ -207,21 +251,45 @@ impl Delivery<'_> {
         let (number, asked, ids) = match self.comparisons.pending.first().filter(|_| mixed.is_empty()) {
             Some((number, asked)) => {
                 let Some(mut live) = self.ledger.live_tables() else { return };
+                let due = *self.comparisons.marker_due_at.get_or_insert_with(|| Instant::now() + MARKER_PATIENCE);
+                if self.ledger.progress().marker < asked.marker && Instant::now() < due {
+                    return;
+                }
                 live.retain(|id| {
-                    self.ledger.table(*id).is_some_and(|entry| self.ledger.can_mend(entry) && asked.takes(&entry.table))
+                    self.ledger.table(*id).is_some_and(|entry| {
+                        asked.scope.has_rows() && self.ledger.can_mend(entry) && asked.takes(&entry.table)
+                    })
                 });
                 (Some(*number), asked.clone(), live)
             }
             None if mixed.is_empty() => return,
             None => (None, Comparison { mends: true, ..Comparison::default() }, mixed),
         };
-        let tables = ids.iter().filter_map(|id| self.ledger.table(*id)).map(|entry| entry.table.clone()).collect();
+        let compared: BTreeSet<u32> = ids.iter().copied().collect();
+        let all = self.ledger.tables().map(|entry| entry.table.clone());
+        let (mut tables, others): (Vec<_>, Vec<_>) = all.partition(|table| compared.contains(&table.id));
+        tables.extend(asked.unlogged.clone());
+        let is_postgres = self.stream.settings.url.is_postgres();
+        let with_schema = is_postgres && asked.scope.has_objects();
+        let with_large_objects = with_schema && asked.tables.is_empty();
+        let ask = Ask {
+            tables,
+            others,
+            keys: asked.keys.clone(),
+            mends: asked.mends_rows(),
+            with_generated: is_postgres && number.is_some(),
+            with_schema,
+            with_views: with_large_objects && asked.scope != Scope::Readiness,
+            with_large_objects,
+        };
         let exchange = Exchange {
             store: self.store.clone(),
             queues: self.shared_queues.clone(),
             stream: self.stream.id.clone(),
             queue: self.stream.comparison_queue(&self.store.installation),
-            ask: Ask { tables, keys: asked.keys.clone(), mends: asked.mends },
+            ask,
+            name: self.stream.name(),
+            must_be_whole: number.is_none() || asked.is_partial() || asked.scope == Scope::Unlogged,
             asked: asked.clone(),
             patience: if number.is_some() { LONGEST_HOLD } else { Duration::MAX },
         };
@@ -229,11 +297,12 @@ impl Delivery<'_> {
         task.spawn(exchange.run(started, open));
         // Batches that agents have begun would keep a snapshot on their server waiting.
         self.rewind |= number.is_some();
+        let carried = self.ledger.tables().map(|entry| entry.table.id).collect();
         self.comparisons.running =
-            Some(Running { number, asked, tables: ids, step: Step::Asked(start), opened: Some(opened), task });
+            Some(Running { number, asked, tables: ids, carried, step: Step::Asked(start), opened: Some(opened), task });
     }
 
-    async fn open_examiner(&mut self, CompareStart { snapshot, tables }: CompareStart) -> Result<()> {
+    async fn open_examiner(&mut self, CompareStart { snapshot, tables, schema }: CompareStart) -> Result<()> {
         let Some(running) = &mut self.comparisons.running else { return Ok(()) };
         let (Some(opened), is_operators, asked) =
             (running.opened.take(), running.number.is_some(), running.asked.clone())
@@ -242,7 +311,8 @@ impl Delivery<'_> {
         };
         let stage = if is_operators { Stage::Live } else { Stage::Mixed };
         let examined = |compared: ComparedTable| {
-            let table = self.ledger.table(compared.id).filter(|entry| entry.stage == stage)?.table.clone();
+            let logged = self.ledger.table(compared.id).filter(|entry| entry.stage == stage).map(|entry| &entry.table);
+            let table = logged.or(asked.unlogged.iter().find(|table| table.id == compared.id))?.clone();
             // A load has taken away what a rule had kept.
             let rule =
                 table.binding.as_ref().filter(|_| is_operators).map(|binding| binding.rule.clone()).unwrap_or_default();
@@ -250,26 +320,49 @@ impl Delivery<'_> {
         };
         let is_in_place =
             self.ledger.can_compare_at(snapshot) && (!is_operators || self.ledger.progress().done.at == snapshot);
+        // A load leaves objects for later.
+        let is_in_place = is_in_place && (schema.is_none() || self.ledger.phase() == Phase::Live);
         let Some(examined) = tables.into_iter().map(examined).collect::<Option<Vec<_>>>().filter(|_| is_in_place)
         else {
             return Ok(());
         };
         let (tables, ids): (Vec<_>, Vec<_>) = examined.iter().map(|it| (&it.table, it.table.id)).unzip();
-        let examiner = match self.sink.examine(&tables, &asked).await {
+        let examiner = match self.examine(&tables, &asked, schema.as_deref(), snapshot).await {
             Ok(examiner) => examiner,
             Err(fault) => {
                 self.store.close_exchange(&self.stream.id).await?;
                 return self.end_comparison(Err(fault)).await;
             }
         };
-        if asked.mends && is_operators {
+        if asked.mends && is_operators && !tables.is_empty() {
             self.sink.untie(&tables, snapshot).await?;
-            self.ledger.hold_for_mending(&ids);
+            match asked.scope {
+                Scope::Unlogged => {}
+                _ => self.ledger.hold_for_mending(&ids),
+            }
             self.commit().await?;
         }
         self.comparisons.running.iter_mut().for_each(|running| running.step = Step::Examining(snapshot));
         let _ = opened.send((examiner, examined));
         Ok(())
+    }
+
+    /// The schemas are compared at once, while the stream stands at the snapshot.
+    async fn examine(
+        &mut self,
+        tables: &[&TableRef],
+        asked: &Comparison,
+        schema: Option<&SourceSchema>,
+        snapshot: Position,
+    ) -> Result<Box<dyn Examiner>> {
+        let mut examiner = self.sink.examine(tables, asked).await?;
+        let Some((schema, objects)) = schema.zip(examiner.objects()) else { return Ok(examiner) };
+        let carried = self.comparisons.running.as_ref().map_or(&[][..], |running| &running.carried);
+        objects.compare_schema(schema, &self.ledger, carried, snapshot).await?;
+        if !schema.description.exact {
+            self.comparisons.clear_suspects(&mut examiner.found().schema)?;
+        }
+        Ok(examiner)
     }
 
     pub(super) async fn take_news(&mut self, news: News) -> Result<()> {
@@ -279,7 +372,8 @@ impl Delivery<'_> {
                 let every = self.stream.settings.diff_every;
                 self.comparisons.scheduled_at = every.and_then(|every| Instant::now().checked_add(every.0));
                 if self.comparisons.pending.is_empty() {
-                    self.store.add_comparison(&self.stream.id, &Comparison::default()).await?;
+                    let asked = Comparison { scope: Scope::RowsAndObjects, ..Comparison::default() };
+                    self.store.add_comparison(&self.stream.id, &asked).await?;
                 }
                 self.read_comparisons().await
             }
@@ -287,18 +381,32 @@ impl Delivery<'_> {
         }
     }
 
-    async fn end_comparison(&mut self, outcome: Result<Compared>) -> Result<()> {
+    async fn end_comparison(&mut self, outcome: Result<Outcome>) -> Result<()> {
+        let missing = outcome.as_ref().map(|own| own.missing.clone()).unwrap_or_default();
+        let mut outcome = outcome.map(|own| own.compared);
         let Some(Running { number, asked, tables, step, .. }) = self.comparisons.running.take() else { return Ok(()) };
         self.comparisons.tries += 1;
         self.modes.forget_ends();
         let goes_again = outcome
             .as_ref()
             .is_err_and(|fault| fault.is_passing() && (number.is_none() || self.comparisons.tries < MOST_TRIES));
-        let mut repairs = self.comparisons.pending.iter().filter(|(_, asked)| asked.mends).map(|(own, _)| Some(*own));
-        if number.is_some() && asked.mends && !goes_again && repairs.all(|own| own == number) {
+        let mut repairs =
+            self.comparisons.pending.iter().filter(|(_, asked)| asked.mends_rows()).map(|(own, _)| Some(*own));
+        if number.is_some() && asked.mends_rows() && !goes_again && repairs.all(|own| own == number) {
             self.ledger.repairs_ended(outcome.as_ref().err().map(|fault| &*fault.cause));
         }
         self.ledger.release_mending();
+        if asked.scope == Scope::Unlogged {
+            self.ledger.owe_finish();
+        }
+        if let Some(found) = outcome.as_mut().ok().filter(|_| !missing.is_empty()) {
+            let tables = missing.iter().filter_map(|id| self.ledger.table(*id));
+            found.mended.extend(tables.map(|it| {
+                SchemaDifference::new(format!("table {}", it.table.target()), "it was missing, and has been loaded")
+            }));
+            let at = self.ledger.progress().done.at;
+            self.ledger.altered(&Altered { replace: missing, needs_description: true, ..Altered::default() }, at);
+        }
         if let (None, Step::Examining(snapshot), Ok(_)) = (number, step, &outcome) {
             self.ledger.mended(&tables, snapshot);
         }
@@ -319,6 +427,7 @@ impl Delivery<'_> {
             (Some(number), _) => {
                 let is_of_all = tables.len()
                     == self.ledger.tables().filter(|entry| self.ledger.can_mend(entry)).count()
+                    && asked.scope.has_rows()
                     && !asked.is_partial();
                 let remaining =
                     outcome.as_ref().ok().filter(|_| is_of_all).map(|found| if asked.mends { 0 } else { found.total });
@@ -329,6 +438,9 @@ impl Delivery<'_> {
                     }
                     _ => {}
                 }
+                let compared: Vec<_> =
+                    tables.iter().filter_map(|id| self.ledger.table(*id)).map(|entry| &entry.table).collect();
+                self.reporter.compared(&asked, &compared, &outcome);
                 self.reporter.flush().await?;
                 self.store.end_comparison(number, &outcome, remaining).await?;
             }

@@ -41,8 +41,8 @@ struct Gathered {
     /// The tables that are complete with them.
     ended: Vec<u32>,
     has_cleared: bool,
-    /// Some of them could not be compared with the source's after a crash.
-    is_unmendable: bool,
+    /// Some of them could not be compared with the source's after a crash, or must be in before the others.
+    needs_one_transaction: bool,
 }
 
 impl Delivery<'_> {
@@ -160,7 +160,9 @@ impl Delivery<'_> {
         let Rows { table, before, count, last, blocks_done, data } = match entry {
             LoadEntry::Rows(rows) => rows,
             LoadEntry::End { request } => return self.copy(gathered).await.map(|()| self.ledger.served(request)),
-            LoadEntry::Start(_) | LoadEntry::Compare { .. } | LoadEntry::Sums { .. } => return Ok(()),
+            LoadEntry::Start(_) | LoadEntry::Compare { .. } | LoadEntry::Sums { .. } | LoadEntry::Digests(_) => {
+                return Ok(());
+            }
         };
         if self.is_outdated(table) {
             return Ok(());
@@ -187,7 +189,10 @@ impl Delivery<'_> {
             return Ok(());
         }
         if let Some((table, columns)) = own.filter(|_| count > 0 && has_tables) {
-            gathered.is_unmendable |= !table.mode().is_copy();
+            gathered.needs_one_transaction |= !table.mode().is_copy();
+            // An extension's configuration comes first, and reading the other tables' values may need it.
+            gathered.needs_one_transaction |=
+                self.intake.as_ref().is_some_and(|intake| intake.first_table == Some(table.id)) && last && before == 0;
             match (self.rows_in_mode(&table, columns, before, data).await?, gathered.rows.last_mut()) {
                 (Some(rows), Some(last)) if last.table == rows.table => last.chunks.extend(rows.chunks),
                 (rows, _) => gathered.rows.extend(rows),
@@ -282,10 +287,10 @@ impl Delivery<'_> {
 
     async fn copy(&mut self, gathered: &mut Gathered) -> Result<()> {
         const WORTH_SHARING: usize = 2 << 20;
-        let Gathered { rows, ended, has_cleared, is_unmendable } = std::mem::take(gathered);
+        let Gathered { rows, ended, has_cleared, needs_one_transaction } = std::mem::take(gathered);
         let bytes: usize = rows.iter().flat_map(|own| &own.chunks).map(|chunk| chunk.len()).sum();
         // Should rows and ledger then part in a crash, the table is mended.
-        let may_commit = self.ledger.may_mix() && !is_unmendable && bytes >= WORTH_SHARING;
+        let may_commit = self.ledger.may_mix() && !needs_one_transaction && bytes >= WORTH_SHARING;
         if may_commit && has_cleared {
             self.commit().await?;
         }

@@ -29,7 +29,9 @@ use std::{
 
 use futures_util::future::OptionFuture;
 use millrace_kafka::{Read, Reading};
-use millrace_model::{Budget, Fault, Position, Result, Secrets, definitions::Mode, report::Phase, request::Request};
+use millrace_model::{
+    Budget, Fault, Finding, Position, Result, Secrets, definitions::Mode, report::Phase, request::Request,
+};
 use millrace_queue::{Follower, Message, Queues};
 use millrace_schedule::{Durability, Ledger, Ticket, nothing_to_build};
 use millrace_store::{Node, Plan, Store, StreamPlan};
@@ -98,7 +100,7 @@ pub(crate) struct Delivery<'a> {
     pause: Duration,
     intake: Option<Intake>,
     load_offset: u64,
-    builds: JoinSet<Result<(u32, Position, Vec<String>)>>,
+    builds: JoinSet<Result<(u32, Position, Vec<Finding>)>>,
     /// Their tables.
     building: BTreeSet<u32>,
     comparisons: Comparisons,
@@ -114,7 +116,7 @@ pub(crate) struct Delivery<'a> {
 enum Input {
     Stream(Next),
     Load(Message),
-    Built((u32, Position, Vec<String>)),
+    Built((u32, Position, Vec<Finding>)),
     Comparison(News),
     /// An operator has asked for a comparison.
     Asked,
@@ -187,6 +189,11 @@ impl<'a> Delivery<'a> {
         let source = &self.stream.capture;
         let is_source_lost = |plan: &Plan| plan.capture(source).is_some_and(|own| own.lost.is_some());
         let mut was_source_lost = false;
+        let mut given_up = None;
+        let mut stopped_at = match self.reporter.was_stopped() {
+            true => Some((self.headway(), self.store.routed_sequence(self.stream).await?)),
+            false => None,
+        };
         loop {
             self.advance_load(&mut feed.crew).await?;
             self.advance_comparisons().await?;
@@ -206,6 +213,9 @@ impl<'a> Delivery<'a> {
             feed.limit = self.awaited_snapshot().or(self.comparisons.limit());
             heard = self.comparisons.last_number().max(heard);
             let newest = |plan: &Plan| plan.comparisons_of(id).map(|pending| pending.number).max().unwrap_or(0);
+
+            let awaited = self.comparisons.pending_number().filter(|number| given_up != Some(*number));
+            let is_wanted = |plan: &Plan| plan.comparisons_of(id).any(|pending| Some(pending.number) == awaited);
             let input = tokio::select! {
                 next = feed.next(), if !is_held => Input::Stream(next?),
                 Some(read) = OptionFuture::from(request) => read?.map_or(Input::Quiet, Input::Request),
@@ -214,6 +224,10 @@ impl<'a> Delivery<'a> {
                 Some(built) = self.builds.join_next() => Input::Built(built.map_err(Fault::passing)??),
                 news = self.comparisons.next() => Input::Comparison(news),
                 plan = node.plan_where(|plan| newest(plan) > heard) => { heard = newest(&plan); Input::Asked }
+                _ = node.plan_where(|plan| !is_wanted(plan)), if awaited.is_some() => {
+                    given_up = awaited;
+                    Input::Asked
+                }
                 _ = node.plan_where(|plan| is_source_lost(plan) != was_source_lost) => {
                     was_source_lost = !was_source_lost;
                     // That it can be read again is told with what comes next, which may be the gap.
@@ -244,10 +258,29 @@ impl<'a> Delivery<'a> {
                     self.commit().await?;
                 }
             }
-            if quiet_at.take().is_some() {
+            let is_due = quiet_at.take().is_some() && stopped_at.is_none();
+            // What has stopped the last worker may lie just ahead.
+            let has_nothing_ahead =
+                |routed: u64| self.ledger.phase() != Phase::Loading && self.ledger.progress().sequence >= routed;
+            if stopped_at.take_if(|(headway, routed)| self.is_beyond(*headway) || has_nothing_ahead(*routed)).is_some()
+                || is_due
+            {
                 self.reporter.recovered();
             }
         }
+    }
+
+    /// The rows and the tables that its load has brought, and its last transaction.
+    fn headway(&self) -> (u64, usize, u64) {
+        let tables = || self.ledger.tables();
+        let loaded = tables().filter(|entry| !entry.stage.awaits_rows()).count();
+        (tables().map(|entry| entry.rows).sum(), loaded, self.ledger.progress().sequence)
+    }
+
+    /// Transactions pass a table by while it is loading, and so prove nothing.
+    fn is_beyond(&self, (rows, tables, sequence): (u64, usize, u64)) -> bool {
+        let now = self.headway();
+        now.0 > rows || now.1 > tables || now.2 > sequence && !self.ledger.awaits_load()
     }
 
     /// A gap shows only with the next entry, so one is asked for if the queue ends too early.

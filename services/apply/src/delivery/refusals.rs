@@ -70,7 +70,8 @@ impl Delivery<'_> {
             ),
             own => format!("{own} Then `millrace resume {name}` goes on; or {skip} passes over the whole transaction."),
         };
-        let fault = Fault { remedy, sequence: Some(header.sequence), ..fault };
+        let can_force = fault.can_force || fault.held || fault.remedy.is_empty();
+        let fault = Fault { remedy, can_force, sequence: Some(header.sequence), ..fault };
         fault.context(format!("transaction {} at position {}", header.sequence, header.position))
     }
 }

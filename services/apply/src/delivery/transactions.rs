@@ -177,6 +177,9 @@ impl Delivery<'_> {
         if self.stream.orders.skip.contains(&header.sequence) {
             self.store.record_skip(&self.stream.id, &record(last, 0, Resolution::Skipped, None)).await?;
             tracing::warn!("{}: skipped transaction {}", self.stream.name(), header.sequence);
+            if self.ledger.is_new(header.position) {
+                self.ledger.count_skip();
+            }
         }
         self.modes.refilled.clear();
         self.ledger.pass(last.resume, header.sequence, header.committed_at);
@@ -184,6 +187,7 @@ impl Delivery<'_> {
             match &mut signal {
                 Signal::Tables(tables) => tables.retain(|table| self.stream.selection.selects(table)),
                 Signal::Break(_) => self.store.ask_for_routes(&self.stream.capture).await?,
+                Signal::Gap(_, why) => tracing::warn!("{}: {why}, so the log lacks changes", self.stream.name()),
                 _ => {}
             }
             self.ledger.signal(signal);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use async_trait::async_trait;
 use millrace_mailbox::{Call, Part, chained};
 use millrace_model::{
-    Change, Fault, Op, Position, Result, TableName, TableRef,
+    Change, Fault, Finding, Op, Position, Result, TableName, TableRef,
     definitions::{OnConflict, Size},
     report::Phase,
     schema::{Description, Kind, Object, SchemaChange},
@@ -287,7 +287,7 @@ impl Sink for MailboxSink {
         nothing_to_build()
     }
 
-    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    async fn finish(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         self.record_ledger(ledger).await?;
         (self.open.has_reshaped, self.open.has_finished) = (true, true);
         self.record(Call::Finish, &[]).await.map(|()| Vec::new())

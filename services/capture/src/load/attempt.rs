@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use millrace_model::schema::SequenceValues;
 use millrace_model::{
     Fault, Position, Result, Signal,
     peer::{Membership, Peer},
@@ -135,10 +136,10 @@ impl Loads {
     }
 
     /// The sequences' values bring even an idle stream beyond the snapshot.
-    pub(super) async fn pass_snapshot(&self, source: &mut Source) -> Result<()> {
+    pub(super) async fn pass_snapshot(&self, source: &mut Source) -> Result<SequenceValues> {
         let _sampling = self.capture.sampling.lock().await;
         let (values, _) = source.sample_sequences().await?;
-        source.signal(&Signal::Sequences(values)).await
+        source.signal(&Signal::Sequences(values.clone())).await.map(|()| values)
     }
 
     /// A failover is held against the log queue alone, so no row may be newer than that.

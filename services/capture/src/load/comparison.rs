@@ -1,7 +1,9 @@
 //! The source's half of a comparison: one snapshot, each table's sums, and the rows that apply then asks for.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use millrace_model::compare::SourceSchema;
 use millrace_model::{
     Fault, Position, Result, TableRef,
     compare::{Answer, Ask, ComparedTable, HashedAs, Hashing, key_values},
@@ -19,9 +21,11 @@ use serde_json::Value as Json;
 use super::{
     Loads,
     attempt::give_way,
+    objects,
     reading::{Chunks, READER_BYTES, Shaper, Wanted},
     rules,
     window::Outflow,
+    without_panic,
 };
 use crate::peers::barrier::Barrier;
 
@@ -114,7 +118,7 @@ impl Loads {
         let outflow = Outflow::new(&*self.queues, stream.comparison_queue(&store.installation));
         let mut round =
             Round { loads: self, stream, number, attempt: store.begin_load_attempt(&stream.id).await?, outflow };
-        match round.run(ask).await {
+        match without_panic(round.run(ask)).await {
             Ok(()) => Ok(()),
             Err(fault) => {
                 round.send(&LoadEntry::Compare { round: number, start: Err(fault.context("at the source")) }).await
@@ -136,43 +140,77 @@ impl Round<'_> {
         Ok(answer)
     }
 
-    async fn run(&mut self, Ask { mut tables, keys, mends }: Ask) -> Result<()> {
+    async fn run(&mut self, ask: Ask) -> Result<()> {
+        let Ask { mut tables, others, keys, mends, .. } = ask.clone();
         let (loads, stream) = (self.loads, self.stream);
         // Between two members that have had the same changes, what differs is no change on its way.
         let (store, members) = (&loads.capture.node.store, stream.members().filter(|_| mends));
         if let Some((from, to)) = members {
             Barrier::levelling(store, &from.group, [from.member, to.member], None).await?.pass().await?;
         }
-        let (mut source, mut snapshot) = (loads.source.connect().await?, loads.snapshot(self.attempt).await?);
-        let ids: Vec<u32> = tables.iter().map(|table: &TableRef| table.id).collect();
-        // A slice may depend on tables that are not compared.
-        if stream.shaping.joins() {
-            let all = store.stream_tables(&stream.id).await?.into_iter().map(|own| own.table);
-            tables.extend(all.filter(|table| !ids.contains(&table.id)));
+        let mut source = loads.source.connect().await?;
+        // By the snapshot, the stream is to have had what the log does not bring by itself.
+        let (mut told, mut earlier_values) = Default::default();
+        if ask.with_schema {
+            told = crate::drift::make_up(&loads.capture, &mut source).await?;
+            earlier_values = loads.pass_snapshot(&mut source).await?;
         }
-        let mut description = match stream.shaping.binds_any() {
-            true => loads.describe(stream, &ids, &mut snapshot, &mut source).await?,
+        let mut snapshot = loads.snapshot(self.attempt).await?;
+        let ids: Vec<u32> = tables.iter().map(|table: &TableRef| table.id).collect();
+        tables.extend(others);
+        let carried: Vec<u32> = tables.iter().map(|table| table.id).collect();
+        let mut description = match ask.with_schema || stream.shaping.binds_any() {
+            true => loads.describe(stream, &carried, &mut snapshot, &mut source).await?,
             false => Description::default(),
         };
-        loads.pass_snapshot(&mut source).await?;
+        if ask.with_schema && !source.has_triggers().await? {
+            description.exact &= source.schema_fingerprint().await? == told;
+        }
+        let sequences = [earlier_values, loads.pass_snapshot(&mut source).await?];
         if let Some((from, to)) = members {
             Barrier::levelling(store, &from.group, [to.member, from.member], Some(from.member)).await?.pass().await?;
         }
         let mut found = snapshot.tables(&ids).await?;
         found.retain(|table| table.loaded.columns.is_some());
+        // Rules that change a table's columns leave its generated ones out.
+        let keeps_generated =
+            |id: u32| tables.iter().any(|it| it.id == id && !it.binding.as_ref().is_some_and(|it| it.reshapes()));
+        for table in found.iter_mut().filter(|table| ask.with_generated && keeps_generated(table.loaded.id)) {
+            table.loaded.columns.get_or_insert_default().extend(table.generated.clone());
+        }
+        let mut omitted = objects::named(&description.objects);
         let (shapers, mut slices) =
             rules::shape(stream, &*loads.capture.node.secrets, tables, &mut description, &found)?;
-        let (readers, pids) = loads.readers(&snapshot, &found).await?;
+        let left = objects::named(&description.objects).into_iter().map(|(key, _)| key).collect::<BTreeSet<_>>();
+        omitted.retain(|(key, _)| !left.contains(key));
+        let mut digests = objects::Digests::new(&ask, &description);
+        let mut schema = None;
+        if ask.with_schema {
+            let (database, access) = (source.database_facts(&carried).await?, source.access().await?);
+            let omitted = omitted.into_iter().map(|(_, name)| name).collect();
+            schema = Some(Box::new(SourceSchema { description, omitted, sequences, database, access }));
+        }
+        let (readers, mut pids) = loads.readers(&snapshot, &found).await?;
+        pids.push(snapshot.pid);
         let parts = found.into_iter().zip(shapers).map(|(table, shaper)| {
             let slice = slices.remove(&table.loaded.id);
             Part::new(table, shaper, slice, keys.as_ref())
         });
         let parts = parts.collect::<Result<Vec<_>>>()?;
         let tables = parts.iter().map(|part| part.compared.clone()).collect();
-        let start = Ok(CompareStart { snapshot: Position::new(loads.incarnation, snapshot.lsn), tables });
+        let start = Ok(CompareStart { snapshot: Position::new(loads.incarnation, snapshot.lsn), tables, schema });
         self.send(&LoadEntry::Compare { round: self.number, start }).await?;
+        let sending = async {
+            let mut has_more = ask.with_schema;
+            while has_more {
+                let some = digests.next(&mut snapshot).await?;
+                has_more = !some.is_empty();
+                self.send(&LoadEntry::Digests(some)).await?;
+            }
+            self.send_parts(parts, readers).await
+        };
         tokio::select! {
-            sent = self.send_parts(parts, readers) => sent,
+            sent = sending => sent,
             fault = give_way(&mut source, &pids) => match fault? {},
         }
     }
@@ -182,7 +220,7 @@ impl Round<'_> {
         for part in &parts {
             if let Some((hashing, columns)) = part.compared.hashing.as_ref().zip(part.compared.source_columns.as_ref())
             {
-                let sums = readers[0].sums(&part.table.loaded, columns, hashing).await?;
+                let sums = readers[0].sums(&part.table, columns, hashing).await?;
                 self.send(&LoadEntry::Sums { table: part.compared.id, sums }).await?;
             }
         }

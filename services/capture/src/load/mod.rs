@@ -3,13 +3,16 @@
 mod attempt;
 mod comparison;
 mod filling;
+mod objects;
 mod reading;
 mod rules;
 mod window;
 
+use std::panic::AssertUnwindSafe;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
-use millrace_model::{Fault, Id};
+use futures_util::FutureExt;
+use millrace_model::{Fault, Id, Result};
 use millrace_postgres::source::Connector;
 use millrace_queue::Queues;
 use millrace_store::{Plan, StreamPlan};
@@ -81,9 +84,20 @@ pub(crate) async fn serve(
     }
 }
 
+/// Nobody awaits a load's task, so its stream would otherwise wait for ever.
+async fn without_panic(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let bug = |_| {
+        Err(Fault::setup(
+            "capture met a bug, which the log describes",
+            "Please report it; it is tried again meanwhile.",
+        ))
+    };
+    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(bug)
+}
+
 impl Loads {
     async fn serve_round(self: Arc<Self>, stream: StreamPlan, round: u64) {
-        while let Err(fault) = self.compare(&stream, round).await {
+        while let Err(fault) = without_panic(self.compare(&stream, round)).await {
             tracing::warn!("the comparison of {} cannot go on for now: {fault}", stream.name());
             tokio::time::sleep(RETRY).await;
         }
@@ -107,7 +121,7 @@ impl Loads {
                     .is_none_or(|now| (&now.selection, &now.shaping) != (&stream.selection, &stream.shaping))
             };
             let fault = tokio::select! {
-                outcome = self.attempt(stream) => outcome.err(),
+                outcome = without_panic(self.attempt(stream)) => outcome.err(),
                 _ = node.plan_where(reselected) => continue,
             };
             if let Some(fault) = &fault {
@@ -120,5 +134,14 @@ impl Loads {
             logged = fault;
             let _ = tokio::time::timeout(RETRY, node.plan_where(changed)).await;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test]
+    async fn a_panic_becomes_a_fault_that_stops_the_stream() {
+        let fault = super::without_panic(async { panic!("a bug") }).await.unwrap_err();
+        assert!(millrace_model::api::State::from(fault.severity).needs_a_person());
     }
 }

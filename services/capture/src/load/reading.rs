@@ -131,7 +131,10 @@ async fn read_share(
                     reader.start_versions(table).await?;
                     read_lines(&mut reader, &table.name, VERSION_LINE, &mut piece, out).await?;
                 }
-                reader.start(table, &blocks, own.condition.as_deref()).await?;
+                let condition = own.condition.iter().map(|own| format!("({own})")).chain(own.table.users_rows());
+                reader
+                    .start(table, &blocks, condition.reduce(|one, other| format!("{one} AND {other}")).as_deref())
+                    .await?;
                 read_lines(&mut reader, &table.name, b"", &mut piece, out).await?;
             }
             out.send(Ok(Piece { ends_range: true, ..piece })).await.map_err(Fault::passing)?;
@@ -167,7 +170,7 @@ impl<'a> Chunks<'a> {
         let start = |(first, reader)| {
             let ((out, pieces), tables) = (mpsc::channel(1), tables.clone());
             tasks.spawn(async move {
-                if let Err(fault) = read_share(reader, &tables, (first, turns), &out).await {
+                if let Err(fault) = super::without_panic(read_share(reader, &tables, (first, turns), &out)).await {
                     let _ = out.send(Err(fault)).await;
                 }
             });

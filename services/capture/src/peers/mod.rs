@@ -3,10 +3,8 @@
 pub(crate) mod barrier;
 pub(crate) mod settling;
 
-use millrace_model::{
-    Result,
-    report::{Finding, Wish},
-};
+use millrace_model::report::SubscriptionFinding;
+use millrace_model::{Code, Result, report::Wish};
 use millrace_postgres::source::{Enlisting, Source};
 
 use crate::publication::Wanted;
@@ -18,14 +16,17 @@ pub(crate) struct Setup {
     pub is_pending: bool,
     pub is_unseeded: bool,
     pub awaited_lock: Option<String>,
-    pub findings: Vec<Finding>,
+    pub findings: Vec<SubscriptionFinding>,
 }
 
 pub(crate) async fn set_up(source: &mut Source, wanted: &Wanted) -> Result<Setup> {
     let Some((Wish { subscription, selection, .. }, membership)) = wanted.membership() else {
         return Ok(Setup::default());
     };
-    let finding = |message, fatal| Finding { subscription: subscription.clone(), message, fatal, leaves_out: false };
+    let finding = |message: String, fatal: bool| {
+        let code = if fatal { Code::SourceUnusable } else { Code::ColumnUnsuitable };
+        SubscriptionFinding { subscription: subscription.clone(), finding: code.finding(message), fatal, table: None }
+    };
     let unfinished = Setup { is_pending: true, is_unseeded: !membership.had_data, ..Setup::default() };
     // The source's subscriptions go on without its group.
     let enlisting = source.enlist(membership, selection).await.or_else(|fault| match fault.is_passing() {

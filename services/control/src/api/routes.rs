@@ -165,8 +165,8 @@ impl Catalog {
     fn looking(&mut self, queues: OpenQueues) {
         self.tags.push("Looking");
         self.get("status", "Each stream's state, lag and progress", async |it: Control, _: Nothing| it.status().await);
-        self.get("check", "Hold the definitions against databases and queues", async |it: Control, _: Nothing| {
-            it.check().await
+        self.get("check", "Hold the definitions against databases and queues", async |it: Control, query| {
+            it.check(query).await
         });
         self.get("conflicts", "Conflicts, and how each was settled", async |it: Control, query| {
             it.conflicts(query).await
@@ -191,8 +191,10 @@ impl Catalog {
         self.command("accept", "Send tables and columns that are held back", async |it: Control, body| {
             it.accept(body).await
         });
-        self.command("diff", "List the rows that differ", async |it: Control, body| it.diff(body).await);
-        self.command("repair", "Mend the rows that differ", async |it: Control, body| it.repair(body).await);
+        self.command("diff", "List the rows and objects that differ", async |it: Control, body| it.diff(body).await);
+        self.command("repair", "Mend the rows and objects that differ", async |it: Control, body| {
+            it.repair(body).await
+        });
         self.command("passthrough", "Run SQL at the destinations, in stream order", async |it: Control, body| {
             it.pass_through(body).await
         });

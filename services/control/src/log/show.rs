@@ -26,7 +26,7 @@ pub(crate) fn is_wanted(item: &Item<'_>, tables: &[Pattern]) -> bool {
         Item::Signal(Signal::Schema(change)) => tables.is_empty() || changed_tables(change).any(takes),
         Item::Signal(Signal::Failure(failure)) => takes(&failure.table.name),
         Item::Change(_) | Item::Signal(Signal::Passthrough(_)) => tables.is_empty(),
-        Item::Signal(signal) => matches!(signal, Signal::Break(_)),
+        Item::Signal(signal) => matches!(signal, Signal::Break(_) | Signal::Gap(..)),
     }
 }
 
@@ -54,7 +54,7 @@ pub(crate) fn show(item: &Item<'_>, style: Style) -> LoggedChange {
         Item::Signal(Signal::Failure(own)) => {
             note("failure", format!("the rule for {}: {}", own.table.name, own.cause), style)
         }
-        Item::Signal(Signal::Break(why)) => note("gap", why.clone(), style),
+        Item::Signal(Signal::Break(why) | Signal::Gap(_, why)) => note("gap", why.clone(), style),
         Item::Signal(_) => LoggedChange::default(),
     }
 }

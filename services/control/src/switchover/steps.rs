@@ -1,13 +1,15 @@
 //! When a switchover goes on to its next step, and what entering each one orders.
 
+use millrace_model::audit::{AuditEvent, AuditKind};
 use millrace_model::{
+    Fault, Finding,
     api::State,
     switchover::{Step, Switchover},
 };
 use millrace_postgres::switchover::{LOCK_VIEWS, REFRESH_VIEWS, allow_writes_sql};
 use millrace_store::{Edit, Overview, Plan, StreamPlan};
 
-use super::reverse;
+use super::{gate, reverse};
 use crate::{
     Error,
     commands::{ask_marker, capture_of},
@@ -25,8 +27,12 @@ const LONGEST_PAUSE: i64 = 700_000;
 /// The same from when the stream is told to end, which the way back has to wait for.
 const RETIRING_PATIENCE: i64 = 500_000;
 
-/// With why, for undoing.
-pub(crate) type Next = (Step, Option<String>);
+pub(crate) struct Next {
+    step: Step,
+    /// Why it is undone.
+    why: Option<String>,
+    obstacles: Vec<Finding>,
+}
 
 fn opposite<'p>(own: &Switchover, plan: &'p Plan) -> Option<&'p StreamPlan> {
     let (subscription, destination) = own.reverse.as_ref()?;
@@ -44,7 +50,8 @@ fn awaited<'a>(own: &Switchover, overview: &'a Overview) -> Option<View<'a>> {
     if matches!(own.step, Step::Preparing | Step::Waking | Step::Reversing) { back } else { forward }
 }
 
-pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
+/// `compared` is the outcome of the comparison that the present step has asked for, once there is one.
+pub(crate) fn next(own: &Switchover, overview: &Overview, compared: Option<Result<(), Fault>>) -> Option<Next> {
     let (view, has_reverse) = (awaited(own, overview), own.reverse.is_some());
     let guard = view.as_ref().and_then(|view| view.capture.report.guards.get(&own.guard).copied());
     let has_passed = view.as_ref().is_some_and(|view| view.is_caught_up(own.marker));
@@ -56,6 +63,15 @@ pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
         || overview.plan.switchovers.iter().any(|earlier| {
             earlier.step == Step::Retiring && earlier.reverse.as_ref().is_some_and(|(a, b)| own.is_of(a, b))
         });
+    // Until the comparison has ended, the stream's verdict may be out of date.
+    let is_judged = own.can_be_undone() && (own.step > Step::Comparing || compared.is_some());
+    let failure = compared.as_ref().and_then(|outcome| outcome.as_ref().err());
+    let mut obstacles = own.obstacles.clone();
+    for found in view.iter().filter(|_| is_judged).flat_map(|view| gate::obstacles(view, failure)) {
+        if !obstacles.contains(&found) {
+            obstacles.push(found);
+        }
+    }
     if own.can_be_undone() {
         let why = match &view {
             None => Some("its stream has been removed".to_owned()),
@@ -63,23 +79,29 @@ pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
                 Some(described(view))
             }
             Some(view) if view.state() == State::Paused && !is_way_back => Some(described(view)),
-            Some(view) if let Some(finding) = view.left_out() => {
-                Some(format!("{finding} Or exclude it from the subscription."))
-            }
-            Some(view) if view.apply.report.tables_aside > 0 => Some("tables are set aside; resume them first".into()),
+            Some(_) if !obstacles.is_empty() && !own.is_forced => Some(format!(
+                "its destination is not ready. Mend what follows, or add --force.{}",
+                gate::listed(&obstacles)
+            )),
             Some(view) => (overview.now > own.deadline).then(|| format!("it timed out while {}", described(view))),
         };
         if why.is_some() {
-            return Some((if own.step == Step::CatchingUp { Step::Undone } else { Step::Undoing }, why));
+            return Some(Next {
+                step: if own.step <= Step::Comparing { Step::Undone } else { Step::Undoing },
+                why,
+                obstacles,
+            });
         }
     }
     let step = match own.step {
-        Step::CatchingUp if has_passed && has_reverse => Step::Preparing,
-        Step::CatchingUp if has_passed => Step::Arming,
+        Step::CatchingUp if has_passed => Step::Comparing,
+        Step::Comparing if compared.is_some() && has_reverse => Step::Preparing,
+        Step::Comparing if compared.is_some() => Step::Arming,
         Step::Preparing if is_set_up => Step::Arming,
         Step::Arming if has_passed => Step::Blocking,
         Step::Blocking if guard == Some(true) => Step::Draining,
-        Step::Draining if has_passed => {
+        Step::Draining if has_passed && view.as_ref().and_then(gate::unlogged_copy).is_some() => Step::Copying,
+        Step::Draining | Step::Copying if has_passed && (own.step == Step::Draining || compared.is_some()) => {
             if has_reverse {
                 Step::Waking
             } else {
@@ -101,7 +123,7 @@ pub(crate) fn next(own: &Switchover, overview: &Overview) -> Option<Next> {
         Step::Undoing if guard == Some(false) || view.is_none() => Step::Undone,
         _ => return None,
     };
-    Some((step, own.why.clone()))
+    Some(Next { step, why: own.why.clone(), obstacles })
 }
 
 fn marker_for(plan: &mut Plan, stream: Option<StreamPlan>) -> u64 {
@@ -119,14 +141,26 @@ fn store(edit: &mut Edit, own: &Switchover) {
 pub(crate) async fn enter(
     edit: &mut Edit,
     mut own: Switchover,
-    (step, why): Next,
+    Next { step, why, obstacles }: Next,
     overview: &Overview,
 ) -> Result<(), Error> {
     let now = overview.now;
     let (left, forward) = (std::mem::replace(&mut own.step, step), edit.plan.stream(&own.stream).cloned());
-    own.why = why;
+    (own.why, own.obstacles) = (why, obstacles);
+    if matches!(left, Step::Comparing | Step::Copying) {
+        edit.give_up_comparison(own.comparison).await?;
+    }
+    if step == Step::Opening && !own.obstacles.is_empty() {
+        let detail = own.obstacles.iter().map(Finding::line).collect::<Vec<_>>().join(" ");
+        edit.record(&AuditEvent::new(AuditKind::Command, "control", "forced switchover", &own.name(), detail)).await?;
+    }
     store(edit, &own);
     match step {
+        Step::Comparing | Step::Copying => {
+            let unlogged = forward.as_ref().and_then(|stream| gate::unlogged_copy(&View::new(overview, stream)));
+            let asked = unlogged.filter(|_| step == Step::Copying).unwrap_or_else(|| gate::readiness(0));
+            own.comparison = edit.add_comparison(&own.stream, &asked).await?;
+        }
         Step::Blocking => own.blocked_at = Some(now),
         Step::Arming | Step::Draining | Step::Opening => {
             let capture = forward.as_ref().and_then(|stream| overview.capture.get(&stream.capture));
@@ -192,7 +226,10 @@ pub(crate) fn standing(own: &Switchover, overview: &Overview) -> Standing {
     let waiting = awaited(own, overview).map(|view| format!("; {}", described(&view))).unwrap_or_default();
     match own.step {
         Step::Done | Step::Revived => {
-            Standing::Reached(back.filter(|back| back.state().needs_a_person()).map(|back| described(&back)))
+            let forced = (!own.obstacles.is_empty())
+                .then(|| format!("{name} has been switched over despite:{}", gate::listed(&own.obstacles)));
+            let back = back.filter(|back| back.state().needs_a_person()).map(|back| described(&back));
+            Standing::Reached(forced.into_iter().chain(back).reduce(|one, other| format!("{one}\n{other}")))
         }
         Step::Retiring if own.ended_at.is_some_and(|since| overview.now > since + RETIRING_PATIENCE) => {
             Standing::Reached(Some(format!("{name} is still ending; `millrace status` shows what for")))

@@ -168,6 +168,7 @@ impl Routing {
                     self.deliver(&indexes, header, &Signal::Upload(stream, uploaded));
                 }
                 Item::Signal(Signal::Schema(change)) => self.route_schema_change(&change, header),
+                Item::Signal(Signal::Gap(tables, why)) => self.route_gap(&tables, why, header),
                 Item::Signal(Signal::Echo(echo)) => self.echoes.echo = Some(echo),
                 Item::Signal(Signal::Seeded) => {
                     let routes = self.next_routes.get_or_insert_with(|| self.routes.clone());

@@ -110,6 +110,24 @@ impl Routing {
         self.next_routes = Some(routes);
     }
 
+    /// For a log that lacks changes of these tables. Slices that join tables may then be wrong in others too.
+    pub(super) fn route_gap(&mut self, tables: &[u32], why: String, header: Header) {
+        let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());
+        for (lane, route) in routes.iter_mut().enumerate().take(self.lanes.len()) {
+            if route.tables.iter().all(|table| !tables.contains(&table.id)) {
+                continue;
+            }
+            let signal = if keeping(route).is_some() {
+                self.reslice(lane, route, Occasion::Loss, header);
+                Signal::Break(why.clone())
+            } else {
+                Signal::Gap(tables.to_vec(), why.clone())
+            };
+            self.signal_route(route, header, &signal);
+        }
+        self.next_routes = Some(routes);
+    }
+
     /// For a log that lacks changes.
     pub(super) fn renew_all(&mut self, header: Header) {
         let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());

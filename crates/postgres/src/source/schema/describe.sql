@@ -8,7 +8,7 @@ WITH RECURSIVE node (class, id) AS (
         SELECT d.refclassid, d.refobjid FROM pg_depend d
         WHERE d.classid = node.class AND d.objid = node.id AND (d.refobjid >= 16384 OR d.refobjid = 2200)
             AND d.deptype IN ('n', 'a', 'i', 'e') AND d.refclassid <> 'pg_constraint'::regclass
-            AND (d.deptype = 'e' OR NOT EXISTS (SELECT FROM pg_depend WHERE classid = node.class AND objid = node.id AND deptype = 'e'))
+            AND (d.deptype = 'e' OR NOT :is_scripted)
             AND (d.refclassid <> 'pg_class'::regclass OR node.class = 'pg_type'::regclass
                 OR (SELECT relkind FROM pg_class WHERE oid = d.refobjid) IN ('S', 'c'))
         UNION ALL
@@ -24,8 +24,8 @@ WITH RECURSIVE node (class, id) AS (
         SELECT named.* FROM pg_proc p, LATERAL (:mentioned) AS named WHERE node.class = 'pg_proc'::regclass AND p.oid = node.id
     ) AS next
 ), own AS MATERIALIZED (
-    SELECT * FROM node WHERE NOT EXISTS (SELECT FROM pg_depend WHERE classid = node.class AND objid = node.id
-        AND (deptype = 'e' OR deptype = 'i' AND node.class = ANY ('{pg_type,pg_proc,pg_cast}'::regclass[])) OFFSET 0)
+    SELECT * FROM node WHERE NOT :is_scripted AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = node.class AND objid = node.id
+        AND deptype = 'i' AND node.class = ANY ('{pg_type,pg_proc,pg_cast}'::regclass[]) OFFSET 0)
 ), relation AS MATERIALIZED (
     SELECT c.xmin, c.oid, relname, relnamespace, relkind, reltype, reloftype, relowner, relacl, reloptions, reltoastrelid, relfilenode,
         relpersistence, relispartition, relpartbound, relispopulated, relreplident, relrowsecurity, relforcerowsecurity,
@@ -172,7 +172,7 @@ WITH RECURSIVE node (class, id) AS (
     UNION ALL
     SELECT 'pg_class'::regclass, r.oid, -1, 'contents', ARRAY['pg_class'::regclass::oid, r.oid], NULL, relname, NULL,
         format('REFRESH MATERIALIZED VIEW %s%s', name, CASE WHEN NOT relispopulated THEN ' WITH NO DATA' END), NULL, NULL, NULL, NULL,
-        jsonb_build_object('version', relfilenode::text), NULL, NULL, NULL,
+        jsonb_build_object('version', (SELECT :view_version FROM pg_class c WHERE c.oid = r.oid)), NULL, NULL, NULL,
         -- The materialized views that it reads, also through views.
         (WITH RECURSIVE read (id) AS (
             SELECT r.oid UNION SELECT refobjid FROM read JOIN pg_rewrite w ON ev_class = read.id AND rulename = '_RETURN'
@@ -353,9 +353,7 @@ SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
         FROM (VALUES (false, base_acl, acl), (true, acl, base_acl)) AS side (held, these, those), aclexplode(nullif(these, '{}')) entry
         WHERE NOT EXISTS (SELECT FROM aclexplode(nullif(those, '{}')) other
             WHERE (other.grantee, other.privilege_type, other.is_grantable) = (entry.grantee, entry.privilege_type, entry.is_grantable))) END,
-    'original', CASE kind
-        WHEN 'table' THEN (SELECT jsonb_build_object('identity', identity, 'index_name', index_name) FROM millrace.replica_identities WHERE relation = id)
-        WHEN 'sequence' THEN (SELECT jsonb_build_object('increment', increment) FROM millrace.increments WHERE sequence = id) END,
+    'original', :original,
     'columns_used', CASE WHEN kind NOT IN ('column', 'table') THEN (SELECT jsonb_agg(DISTINCT ARRAY[d.refobjid::int8, d.refobjsubid])
         FROM (VALUES (class, id), (lifted_class, lifted_id)) AS needer (class, id)
         JOIN pg_depend d ON d.classid = needer.class AND d.objid = needer.id AND d.refobjsubid > 0) END,
@@ -364,7 +362,8 @@ SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
         SELECT DISTINCT (WITH RECURSIVE up (class, id, steps) AS (
                 SELECT d.refclassid, d.refobjid, 0
                 UNION ALL SELECT w.refclassid, w.refobjid, steps + 1 FROM up JOIN pg_depend w ON w.classid = up.class AND w.objid = up.id
-                WHERE steps < 8 AND (w.deptype = 'e' OR w.deptype = 'i' AND 'pg_type'::regclass IN (w.classid, w.refclassid)))
+                WHERE steps < 8 AND CASE w.deptype WHEN 'e' THEN up.id IS DISTINCT FROM whole[2] AND NOT :was_added
+                    ELSE w.deptype = 'i' AND 'pg_type'::regclass IN (w.classid, w.refclassid) END)
             SELECT jsonb_build_array(up.class::int8, up.id::int8, 0) FROM up ORDER BY steps DESC LIMIT 1)
         FROM (VALUES (class, id, part), (lifted_class, lifted_id, 0)) AS needer (class, id, part)
         JOIN pg_depend d ON d.classid = needer.class AND d.objid = needer.id AND d.objsubid = needer.part

@@ -1,18 +1,20 @@
 //! Reads the source's schema. One query serves for a load's description and for the event triggers.
 
 mod sequences;
+mod stamps;
 mod triggers;
 
 use millrace_model::{
-    Result, Selection, TableName, TableRef,
+    Selection, TableName, TableRef,
     schema::{Description, Key},
 };
 use serde::Deserialize;
 
+pub use stamps::{Stamp, Stamps};
 pub use triggers::triggers_sql;
 pub(super) use triggers::{ROUTES_LOCK, drop_triggers_sql};
 
-use super::Source;
+use crate::extension::{is_scripted, was_added};
 use crate::{
     connect::{Connection, rows, scalar},
     error::DbError,
@@ -21,11 +23,17 @@ use crate::{
 
 pub(crate) const MEANING: &str = include_str!("meaning.sql");
 
+/// How the object `id` of the kind `kind` was before Millrace changed it.
+const ORIGINAL: &str = "CASE kind
+        WHEN 'table' THEN (SELECT jsonb_build_object('identity', identity, 'index_name', index_name) FROM millrace.replica_identities WHERE relation = id)
+        WHEN 'sequence' THEN (SELECT jsonb_build_object('increment', increment) FROM millrace.increments WHERE sequence = id) END";
+
 #[derive(Deserialize)]
-struct Standalone {
-    key: Key,
-    schema: Option<String>,
-    name: Option<String>,
+pub(crate) struct Standalone {
+    pub key: Key,
+    pub schema: Option<String>,
+    /// Set for a relation.
+    pub name: Option<String>,
 }
 
 impl Standalone {
@@ -40,7 +48,33 @@ impl Standalone {
 
 /// `roots` are two arrays, of catalogs and of ids. `changed` says of each object whether it has just been written.
 fn describe_sql(roots: &str, changed: &str) -> String {
+    fill_in(roots, changed, ORIGINAL, &is_scripted("node.class", "node.id"))
+}
+
+/// The query for a destination's standalone objects, and what makes the one that describes some of them. Every table of
+/// an extension's counts there, since only the source can tell whether it has the user's rows.
+pub(crate) fn destination_queries() -> (String, impl Fn(&[Key]) -> String) {
+    let is_member = |class: &str, id: &str| {
+        format!(
+            "({class} <> 'pg_class'::regclass AND EXISTS (SELECT FROM pg_depend WHERE classid = {class} AND objid = {id} AND deptype = 'e' OFFSET 0))"
+        )
+    };
+    let standalone = include_str!("standalone.sql").replace(":is_scripted", &is_member("class", "id"));
+    (standalone, move |roots: &[Key]| {
+        fill_in(&roots_sql(roots), "true", "NULL::jsonb", &is_member("node.class", "node.id"))
+    })
+}
+
+fn roots_sql(roots: &[Key]) -> String {
+    format!("{}, {}", oids(roots.iter().map(|key| key.0)), oids(roots.iter().map(|key| key.1)))
+}
+
+fn fill_in(roots: &str, changed: &str, original: &str, is_left_out: &str) -> String {
     include_str!("describe.sql")
+        .replace(":is_scripted", is_left_out)
+        .replace(":was_added", &was_added("w"))
+        .replace(":view_version", stamps::VIEW_VERSION)
+        .replace(":original", original)
         .replace(":mentioned", include_str!("mentioned.sql"))
         .replace(":meaning", MEANING)
         .replace(":inherits", &super::layout::inherits("r"))
@@ -58,25 +92,22 @@ pub(super) async fn describe(
     selection: &Selection,
     carried: &[u32],
 ) -> Result<(Description, String), DbError> {
-    let standalone: Vec<Standalone> = rows(connection, include_str!("standalone.sql")).await?;
+    let query = include_str!("standalone.sql").replace(":is_scripted", &is_scripted("class", "id"));
+    let standalone: Vec<Standalone> = rows(connection, &query).await?;
     let selected = standalone.iter().filter(|object| object.is_selected(selection)).map(|object| object.key);
     let roots: Vec<Key> = selected.chain(carried.iter().copied().map(Key::relation)).collect();
-    let roots = format!("{}, {}", oids(roots.iter().map(|key| key.0)), oids(roots.iter().map(|key| key.1)));
-    let large_objects = "SELECT EXISTS (SELECT FROM pg_largeobject_metadata)::text";
-    let description = Description {
+    let (roots, large_objects) = (roots_sql(&roots), "SELECT EXISTS (SELECT FROM pg_largeobject_metadata)::text");
+    let mut description = Description {
         objects: from_json(&text(connection, &format!("SELECT ({})::text", describe_sql(&roots, "true"))).await?)?,
         others: standalone.iter().map(|object| object.key).collect(),
-        has_large_objects: selection.covers_database() && text(connection, large_objects).await? == "true",
+        has_large_objects: text(connection, large_objects).await? == "true",
         database: text(connection, "SELECT current_database()::text").await?,
         exact: false,
         roles: scalar(connection, "SELECT ARRAY(SELECT rolname::text FROM pg_roles ORDER BY 1)").await?,
     };
-    Ok((description, text(connection, include_str!("fingerprint.sql")).await?))
-}
-
-impl Source {
-    /// Differs after any schema change.
-    pub async fn schema_fingerprint(&mut self) -> Result<String> {
-        self.scalar(include_str!("fingerprint.sql"), "look for schema changes").await
-    }
+    // A large object belongs to whichever row has its id.
+    const OID: u32 = 26;
+    let may_refer = description.objects.iter().filter_map(|object| object.column()).any(|column| column.base.id == OID);
+    description.has_large_objects &= may_refer || selection.covers_database();
+    Ok((description, stamps::fingerprint(connection).await?))
 }

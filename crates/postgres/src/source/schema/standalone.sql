@@ -18,4 +18,5 @@ FROM (
 ) AS found (class, id, namespace, name)
 LEFT JOIN pg_namespace n ON n.oid = namespace
 WHERE (id >= 16384 OR id = 2200) AND (nspname IS NULL OR nspname NOT IN ('millrace', 'information_schema') AND NOT starts_with(nspname, 'pg_'))
-    AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND (deptype = 'e' OR deptype = 'i' AND class <> 'pg_class'::regclass))
+    AND NOT :is_scripted
+    AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND deptype = 'i' AND class <> 'pg_class'::regclass)

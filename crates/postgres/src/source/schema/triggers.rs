@@ -34,7 +34,7 @@ pub(in crate::source) fn drop_triggers_sql() -> String {
 }
 
 /// Raised whenever the SQL changes, so that capture replaces what is older.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 const FIRST_VERSION_FOR_PEERS: u32 = 2;
 
 /// What an administrator runs at a source. It can be run again, before or after capture has started.
@@ -50,6 +50,8 @@ pub fn triggers_sql() -> String {
         .replace(":has_virtual_column", HAS_VIRTUAL_COLUMN)
         .replace(":is_published_in_part", IS_PUBLISHED_IN_PART)
         .replace(":has_usable_primary_key", &has_usable_key("i.indisprimary"))
+        .replace(":is_scripted", &crate::extension::is_scripted("class", "id"))
+        .replace(":users_rows", &crate::extension::users_rows("unseen.id::oid"))
         .replace(":ours", OURS)
         .replace(":functions", FUNCTIONS)
         .replace(":routes_lock", ROUTES_LOCK)

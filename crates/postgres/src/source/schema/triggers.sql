@@ -180,6 +180,7 @@ BEGIN
         SELECT 'pg_class'::regclass::oid AS class, unnest(tables) AS id
         UNION SELECT class, id FROM unnest(named_classes, named_ids) AS named (class, id)
         UNION SELECT 'pg_default_acl'::regclass, oid FROM pg_default_acl WHERE tag = 'ALTER DEFAULT PRIVILEGES'
+        UNION SELECT 'pg_class'::regclass, unnest(extconfig) FROM pg_extension WHERE tag ~ '^(CREATE|ALTER) EXTENSION' AND oid = ANY (named_ids)
         -- Their names have changed with the schema's.
         UNION SELECT 'pg_class'::regclass, oid FROM pg_class WHERE tag = 'ALTER SCHEMA' AND relkind IN ('r', 'p') AND relnamespace = ANY (named_ids)
         UNION SELECT class, id FROM (
@@ -223,7 +224,7 @@ BEGIN
     ) AS found, pg_identify_object(class, id, 0) o, coalesce(CASE class WHEN 'pg_namespace'::regclass THEN o.name END, o.schema, '') AS home
     WHERE (id >= 16384 OR id = 2200) AND o.identity IS NOT NULL AND class <> ALL ('{pg_publication,pg_publication_rel,pg_subscription}'::regclass[])
         AND home NOT IN ('millrace', 'information_schema') AND NOT starts_with(home, 'pg_')
-        AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = class AND objid = id AND deptype = 'e');
+        AND NOT :is_scripted;
 END $millrace$;
 
 -- The first of the named keys is the command. Locks that describing takes are given back, by way of an error.
@@ -375,7 +376,10 @@ BEGIN
             SELECT jsonb_build_object(
                 'joined', ARRAY(SELECT id FROM moved WHERE move = 'joined'), 'left', ARRAY(SELECT id FROM moved WHERE move = 'left'),
                 'empty', ARRAY(SELECT id FROM (SELECT id FROM moved WHERE move = 'joined' UNION SELECT jsonb_array_elements_text(noted -> 'rewritten')::int8)
-                    AS unseen WHERE pg_relation_size(id::oid) = 0),
+                    AS unseen WHERE pg_relation_size(id::oid) = 0 OR tg_tag = 'CREATE EXTENSION' AND :users_rows <> 'true'),
+                'entries', (SELECT coalesce(jsonb_object_agg(prrelid, r.oid::int8), '{}') FROM pg_publication_rel r WHERE prpubid = capture.id
+                    AND prrelid = ANY (ARRAY(SELECT id::oid FROM moved WHERE move = 'joined'
+                        UNION SELECT jsonb_path_query(noted, '$.released[*].id')::int8::oid))),
                 'published', ARRAY(SELECT prrelid::int8 FROM pg_publication_rel WHERE prpubid = capture.id AND prrelid = ANY (ARRAY(
                     SELECT jsonb_path_query(signal, '$.objects[*].detail.table.table.id')::int8::oid))))))::text;
         EXECUTE format('DELETE FROM millrace.%I WHERE ctid = $1', capture.objects) USING place;

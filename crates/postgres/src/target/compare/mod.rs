@@ -1,27 +1,30 @@
 //! Holds the source's rows against a destination's, inside the destination: they go into a temporary table.
 
 mod listing;
+mod objects;
 mod script;
 mod sql;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use millrace_model::{
-    Fault, Result, TableRef,
+    Fault, Result, TableName, TableRef,
     compare::{self, Compared, Comparison, Findings, Ranges, TableCounts},
 };
-use millrace_schedule::{Examined, Examiner};
+use millrace_schedule::{Examined, Examiner, ObjectExaminer, Unfit};
 
 use super::{Target, catalog::TargetTable, write::rejection};
 use crate::{
     Explain,
     compare::{WATCH_CLIENT, read_sums, sums_sql},
     error::{DbError, UNIQUE_VIOLATION},
-    sql::list,
 };
 use sql::{FOUND, Pairing, THEIRS};
 
+pub(super) use objects::read;
+
 pub(super) struct Comparer {
+    contents: objects::Contents,
     target: Target,
     asked: Comparison,
     findings: Findings,
@@ -31,39 +34,55 @@ pub(super) struct Comparer {
 
 impl Comparer {
     pub(crate) async fn open(target: Target, tables: &[&TableRef], asked: &Comparison) -> Result<Self> {
-        const DOING: &str = "open the tables to compare at the destination";
         let settings = format!("{WATCH_CLIENT}; SET enable_seqscan = on; SET work_mem = '32MB'");
-        target.client.batch_execute(&settings).await.doing(DOING)?;
+        target.client.batch_execute(&settings).await.doing("set up a session at the destination")?;
+        let (findings, contents) = Default::default();
+        let comparer = Self { target, asked: asked.clone(), findings, contents, open: None };
         if !asked.mends {
-            // An older snapshot would see a table that has been truncated as empty.
-            let locks = tables.iter().map(|table| format!("LOCK ONLY {} IN ACCESS SHARE MODE;", table.target().sql()));
-            let sql = format!(
-                "BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; SET LOCAL lock_timeout = '5s'; {} SELECT 1; SAVEPOINT opened",
-                list(locks, "")
-            );
-            target
-                .client
-                .batch_execute(&sql)
-                .await
-                .map_err(|error| DbError::from(error).fault(DOING, "Run `millrace load` for that table."))?;
+            comparer.hold_snapshot(&tables.iter().map(|table| table.target()).collect::<Vec<_>>()).await?;
         }
-        Ok(Self { target, asked: asked.clone(), findings: Findings::default(), open: None })
+        Ok(comparer)
+    }
+
+    /// Sees the destination from here on as it is now.
+    async fn hold_snapshot(&self, tables: &[TableName]) -> Result<()> {
+        const DOING: &str = "open the tables to compare at the destination";
+        let query = format!(
+            "SELECT format('LOCK ONLY %s IN ACCESS SHARE MODE;', oid::regclass) FROM pg_class WHERE oid = ANY ({}) AND relkind IN ('r', 'p')",
+            super::copy::classes(&tables.iter().collect::<Vec<_>>())
+        );
+        // An older snapshot would see a table that has been truncated as empty.
+        let locks = self.target.text_rows(&query).await.doing(DOING)?.concat().concat();
+        let sql = format!(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE; SET LOCAL lock_timeout = '5s'; {locks} SELECT 1; SAVEPOINT opened"
+        );
+        self.target.client.batch_execute(&sql).await.doing(DOING)
     }
 
     async fn describe(&self, examined: &Examined) -> Result<TargetTable> {
         let name = examined.table.target();
         let found = self.target.describe(&name).await.doing(&format!("describe {name} at the destination"))?;
-        let unfit = |how: String| {
-            Fault::blocked(
-                format!("{name} {how} at the destination"),
-                "Make it match the source's, or drop it and run `millrace load` for it.",
-            )
-        };
-        let found = found.ok_or_else(|| unfit("does not exist".into()))?;
-        match examined.compared.columns.iter().find(|name| found.column(name).is_none()) {
-            Some(lacking) => Err(unfit(format!("lacks the column {lacking}"))),
-            None => Ok(found),
-        }
+        found.ok_or_else(|| Fault::passing(format!("{name} has been dropped at the destination meanwhile")))
+    }
+
+    /// The condition for the rows that are the stream's.
+    async fn own_rows(&self, examined: &Examined) -> Result<String> {
+        let name = examined.table.target();
+        Ok(self
+            .target
+            .replaced_rows(&name)
+            .await
+            .doing(&format!("describe {name} at the destination"))?
+            .unwrap_or("true".into()))
+    }
+
+    async fn count(&self, name: &TableName) -> Result<TableCounts> {
+        let query = format!(
+            "SELECT count(*) FILTER (WHERE ours IS NULL), count(*) FILTER (WHERE ours IS NOT NULL AND theirs IS NOT NULL),
+                count(*) FILTER (WHERE theirs IS NULL) FROM {FOUND}"
+        );
+        let counted = self.target.text_rows(&query).await.doing(&format!("compare {name}"))?.concat();
+        Ok(TableCounts::new(name, [0, 1, 2].map(|at| counted[at].parse().unwrap_or_default())))
     }
 
     async fn run(&self, sql: &str, examined: &Examined) -> Result<()> {
@@ -106,10 +125,27 @@ impl Comparer {
 
 #[async_trait]
 impl Examiner for Comparer {
+    fn objects(&mut self) -> Option<&mut dyn ObjectExaminer> {
+        Some(self)
+    }
+
+    fn found(&mut self) -> &mut Compared {
+        self.findings.compared()
+    }
+
+    async fn unfit(&mut self, examined: &Examined) -> Result<Option<Unfit>> {
+        let name = examined.table.target();
+        let found = self.target.describe(&name).await.doing(&format!("describe {name} at the destination"))?;
+        let Some(table) = found else { return Ok(Some(Unfit::Missing)) };
+        let lacking = examined.compared.columns.iter().find(|name| table.column(name).is_none());
+        Ok(lacking.map(|name| Unfit::Columns(format!("it lacks the column {name}"))))
+    }
+
     async fn sums(&mut self, examined: &Examined) -> Result<Option<Vec<u64>>> {
         let (table, columns) = (self.describe(examined).await?, &examined.compared.columns);
         let Some(hashing) = Pairing::new(examined, &table).hashing() else { return Ok(None) };
-        let sql = sums_sql(&Pairing::new(examined, &table).only, columns, hashing);
+        let rows = format!("{} WHERE {}", Pairing::new(examined, &table).only, self.own_rows(examined).await?);
+        let sql = sums_sql(&rows, columns, hashing);
         let rows =
             self.target.text_rows(&sql).await.doing(&format!("read {} at the destination", examined.table.target()))?;
         Ok(read_sums(rows.iter().map(|row| [&*row[0], &*row[1]]), hashing))
@@ -129,7 +165,8 @@ impl Examiner for Comparer {
     async fn compare(&mut self, examined: &Examined, ranges: Option<&Ranges>) -> Result<()> {
         let table = self.table(examined).await?;
         let (pairing, name) = (Pairing::new(examined, &table), examined.table.target());
-        let found = self.target.text_rows(&pairing.find(ranges, &self.target.own_rows())).await;
+        let find = pairing.find(ranges, &self.own_rows(examined).await?);
+        let found = self.target.text_rows(&find).await;
         found.map_err(|error| rejection(&error, &format!("compare {name}")))?;
         if let Some(horizon) = self.target.member.horizon.as_ref().filter(|_| self.asked.mends) {
             let query = format!("SELECT millrace.peer_key({0}, 's'), millrace.peer_key({0}, 't')", table.id);
@@ -140,17 +177,20 @@ impl Examiner for Comparer {
         if let Some(filter) = self.asked.filter.clone() {
             self.keep_matching(&pairing, &filter).await?;
         }
-        let query = format!(
-            "SELECT count(*) FILTER (WHERE ours IS NULL), count(*) FILTER (WHERE ours IS NOT NULL AND theirs IS NOT NULL), count(*) FILTER (WHERE theirs IS NULL) FROM {FOUND}"
-        );
-        let counted = self.target.text_rows(&query).await.doing(&format!("compare {name}"))?.concat();
-        let counts = TableCounts::new(&name, [0, 1, 2].map(|at| counted[at].parse().unwrap_or_default()));
+        let counts = self.count(&name).await?;
         if counts.total() > 0 {
             self.list(&pairing).await?;
         }
         if self.asked.mends {
             if counts.total() > 0 {
                 self.mend(&pairing, examined).await?;
+                // The destination computes these itself, perhaps by another function or in another locale.
+                if pairing.has_generated() && self.asked.filter.is_none() && self.target.member.horizon.is_none() {
+                    let again = self.target.text_rows(&format!("CLOSE ALL; DROP TABLE {FOUND}; {find}")).await;
+                    again.doing(&format!("compare {name}"))?;
+                    let left = self.count(&name).await?;
+                    self.findings.compared().unmended.extend((left.total() > 0).then_some(left));
+                }
             }
             self.target.commit_beside_ledger().await?;
         } else {

@@ -85,27 +85,36 @@ impl<'a> Script<'a> {
     /// Returns the bytes that this adds.
     pub(crate) fn add(&mut self, Pair { source, destination, .. }: &Pair) -> usize {
         let Some((table, columns)) = self.names.clone() else { return 0 };
-        let (list_of, sql) =
-            match if self.end == End::Destination { (source, destination) } else { (destination, source) } {
-                (Some(wanted), Some(had)) => {
-                    let changed = columns.iter().zip(wanted).zip(had).filter(|((_, wanted), had)| wanted != had);
-                    let assignments = list(
-                        changed.map(|((name, value), _)| format!("{} = {}", quote_identifier(name), constant(value))),
-                        ", ",
-                    );
-                    let sql = format!(
-                        "UPDATE {} SET {assignments} WHERE {};",
-                        self.only(&table),
-                        self.finds(&table, columns, had)
-                    );
-                    (&mut self.updates, sql)
-                }
-                (Some(wanted), None) => (&mut self.inserts, format!("({})", list(wanted.iter().map(constant), ", "))),
-                (None, had) => {
-                    let sql = had.as_ref().map_or("false".into(), |had| self.finds(&table, columns, had));
-                    (&mut self.deletes, sql)
-                }
-            };
+        let (list_of, sql) = match if self.end == End::Destination {
+            (source, destination)
+        } else {
+            (destination, source)
+        } {
+            (Some(wanted), Some(had)) => {
+                let values = columns.iter().zip(self.pairing.columns()).zip(wanted.iter().zip(had));
+                let assign = |((name, own), (value, _)): ((&String, &String), _)| {
+                    let value = if self.pairing.is_written(own) { constant(value) } else { "DEFAULT".into() };
+                    format!("{} = {value}", quote_identifier(name))
+                };
+                let assignments = list(values.filter(|(_, (wanted, had))| wanted != had).map(assign), ", ");
+                let sql = format!(
+                    "UPDATE {} SET {assignments} WHERE {};",
+                    self.only(&table),
+                    self.finds(&table, columns, had)
+                );
+                (&mut self.updates, sql)
+            }
+            (Some(wanted), None) => {
+                let value = |(own, value): (&String, _)| {
+                    if self.pairing.is_written(own) { constant(value) } else { "DEFAULT".into() }
+                };
+                (&mut self.inserts, format!("({})", list(self.pairing.columns().iter().zip(wanted).map(value), ", ")))
+            }
+            (None, had) => {
+                let sql = had.as_ref().map_or("false".into(), |had| self.finds(&table, columns, had));
+                (&mut self.deletes, sql)
+            }
+        };
         list_of.push_mut(sql).len()
     }
 

@@ -55,6 +55,15 @@ impl<'a> Pairing<'a> {
         self.examined.compared.hashing.as_ref().filter(fits)
     }
 
+    /// Those that the destination does not compute.
+    pub(crate) fn is_written(&self, name: &str) -> bool {
+        self.table.column(name).is_none_or(|column| !column.generated)
+    }
+
+    pub(crate) fn has_generated(&self) -> bool {
+        !self.columns().iter().all(|name| self.is_written(name))
+    }
+
     pub(crate) fn create_theirs(&self) -> String {
         format!(
             "CREATE TEMP TABLE {THEIRS} ON COMMIT DROP AS SELECT {} FROM {} t WITH NO DATA",
@@ -149,24 +158,33 @@ impl<'a> Pairing<'a> {
     }
 
     fn assigned(&self) -> Vec<&String> {
-        self.columns().iter().filter(|name| !self.examined.compared.key.contains(name)).collect()
+        self.columns()
+            .iter()
+            .filter(|name| !self.examined.compared.key.contains(name) && self.is_written(name))
+            .collect()
     }
 
     /// `wholly` also takes the rows that are to be updated.
     fn delete_and_insert(&self, wholly: bool) -> [String; 2] {
         let ([theirs, ours], name) = (places(), self.examined.table.target().sql());
+        let written: Vec<String> = self.columns().iter().filter(|name| self.is_written(name)).cloned().collect();
         [
             format!("DELETE FROM {} t USING {FOUND} f WHERE {ours} AND (f.theirs IS NULL OR {wholly})", self.only),
             format!(
-                "INSERT INTO {name}{} OVERRIDING SYSTEM VALUE SELECT s.* FROM {FOUND} f JOIN {THEIRS} s ON {theirs} WHERE f.ours IS NULL OR {wholly}",
-                column_list(self.columns())
+                "INSERT INTO {name}{} OVERRIDING SYSTEM VALUE SELECT {} FROM {FOUND} f JOIN {THEIRS} s ON {theirs} WHERE f.ours IS NULL OR {wholly}",
+                column_list(&written),
+                of("s", &written)
             ),
         ]
     }
 
     pub(crate) fn mend(&self) -> String {
         let ([delete, insert], [theirs, ours]) = (self.delete_and_insert(false), places());
-        let assignments = list(self.assigned().iter().map(|name| format!("{0} = s.{0}", quote_identifier(name))), ", ");
+        let assignments = self.assigned().into_iter().map(|name| format!("{0} = s.{0}", quote_identifier(name)));
+        // Otherwise a value is computed again only if one that it depends on is assigned.
+        let generated = self.columns().iter().filter(|name| !self.is_written(name));
+        let assignments =
+            list(assignments.chain(generated.map(|name| format!("{} = DEFAULT", quote_identifier(name)))), ", ");
         let update =
             format!("UPDATE {} t SET {assignments} FROM {FOUND} f JOIN {THEIRS} s ON {theirs} WHERE {ours}", self.only);
         list([Some(delete), (!assignments.is_empty()).then_some(update), Some(insert)].into_iter().flatten(), "; ")

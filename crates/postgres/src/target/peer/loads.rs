@@ -6,9 +6,8 @@
 
 use bytes::Bytes;
 use millrace_model::{
-    Result, Signal, TableName,
+    Code, Finding, Result, Signal, TableName,
     peer::{Echo, Standing, VERSION_LINE},
-    printable,
 };
 use millrace_schedule::{Ledger, TableEntry, TableRows};
 use serde_json::json;
@@ -97,7 +96,7 @@ impl Target {
     }
 
     /// Once all of the stream's tables are live. Returns notes.
-    pub(in crate::target) async fn lift_guards(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    pub(in crate::target) async fn lift_guards(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         let Some(link) = self.stream.link.clone() else { return Ok(Vec::new()) };
         let own = format!("loader = {}", literal(self.stream.id.as_str()));
         let query = format!(
@@ -126,7 +125,10 @@ impl Target {
         let lacking = ledger.tables().map(|entry| &entry.table.name).filter(|name| lacking.contains(&name.sql()));
         let note = |name: &TableName| {
             let load = format!("`millrace load {} --table {}`", self.stream.name, name.shell_word());
-            printable(&format!("{} has no table {name}. Run {load} to bring it there, or exclude it.", link.to.source))
+            Code::TableMissing.finding(format!(
+                "{} has no table {name}. Run {load} to bring it there, or exclude it.",
+                link.to.source
+            ))
         };
         Ok(lacking.map(note).collect())
     }

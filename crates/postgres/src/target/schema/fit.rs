@@ -65,6 +65,8 @@ impl Target {
                     && self.has_rows(name).await?
                 {
                     match terms.occasion.consent() {
+                        // Its script has just written them, and the source's stand for the same.
+                        _ if found.is_extensions && planner.has_created_extension => planner.altered.replace.push(id),
                         Consent::Forced => planner.altered.replace.push(id),
                         Consent::Skipped => planner.altered.aside.push(id),
                         Consent::None | Consent::Resumed | Consent::Had => with_rows.push(name.clone()),
@@ -128,9 +130,12 @@ impl Target {
         ))
     }
 
-    /// Two streams into one table would write each row twice, and a load would wipe the other's rows.
-    /// Those of one peer group see to that.
     async fn refuse_shared(&self, table: &TableName) -> Result<()> {
+        self.other_filler(table).await?.map_or(Ok(()), |other| Err(millrace_schedule::filled_twice(&other, table)))
+    }
+
+    /// Another stream into this table. Those of one peer group, and those that mark their rows, can share one.
+    pub(in crate::target) async fn other_filler(&self, table: &TableName) -> Result<Option<String>> {
         let query = format!(
             "SELECT done.name FROM millrace.done_tables JOIN millrace.done USING (stream)
              WHERE table_name = {} AND stream <> {} AND installation = {} AND {} IS DISTINCT FROM split_part(done.name, '/', 1)
@@ -142,12 +147,6 @@ impl Target {
             literal(self.stream.origin.as_ref().map_or("", |origin| &origin.column)),
             literal(self.stream.origin.as_ref().map_or("", |origin| &origin.source))
         );
-        match self.text_rows(&query).await.doing("read the done-message table")?.concat().pop() {
-            None => Ok(()),
-            Some(other) => Err(Fault::setup(
-                format!("the stream {other} also fills {table} at this destination"),
-                "Exclude the table from one of the two subscriptions, or give two sources the same source_column.",
-            )),
-        }
+        Ok(self.text_rows(&query).await.doing("read the done-message table")?.concat().pop())
     }
 }

@@ -9,18 +9,20 @@ mod misfit;
 mod pending;
 mod plan;
 mod records;
+mod repair;
 mod run;
 mod sequences;
 
 use millrace_model::{
-    Position, Result,
+    Code, Position, Result,
     report::Phase,
     schema::{Description, Key, Kind, Object, SchemaChange},
 };
 use millrace_schedule::{Altered, Consent, Ledger};
 
-pub(super) use plan::{can_act, own_rows};
+pub(super) use plan::{Known, Powers, called, can_act, own_rows, scope, word};
 pub(super) use records::CREATE_TABLE;
+pub(super) use repair::mend;
 pub(super) use run::{shown, statement_fault};
 
 use super::Target;
@@ -28,14 +30,14 @@ use crate::{
     Explain,
     sql::{LOCK_SCHEMA, as_json, from_json, list, literal},
 };
-use plan::{Known, Occasion, Planner, Powers, Risk, Share, Terms, defaults};
+use plan::{Occasion, Planner, Risk, Share, Terms, defaults};
 use run::Run;
 
 /// Each statement of a description takes locks until its transaction ends, and there are only so many.
 const STATEMENTS_PER_COMMIT: usize = 50;
 
 impl Target {
-    async fn powers(&self) -> Result<Powers> {
+    pub(super) async fn powers(&self) -> Result<Powers> {
         let query = format!(
             "SELECT current_user AS role, rolsuper AS superuser, rolsuper OR rolbypassrls AS bypasses_row_security, {} AS replica,
                 (SELECT json_object_agg(rolname, pg_has_role(oid, 'USAGE')) FROM pg_roles) AS roles,
@@ -113,7 +115,7 @@ impl Target {
         let mut altered = self.follow(Occasion::Load(description), known, ledger, position).await?;
         let large_objects =
             "the source has large objects, which are not copied: their changes are in no log. Use pg_dump for them.";
-        altered.notes.extend(description.has_large_objects.then(|| large_objects.into()));
+        altered.notes.extend(description.has_large_objects.then(|| Code::NotCopied.finding(large_objects)));
         Ok(altered)
     }
 
@@ -157,6 +159,17 @@ impl Target {
         for step in &steps {
             self.run_step(step, &mut run).await?;
         }
+        // Extensions bring tables that are to be adopted, and operators that expressions find by the search path.
+        let (extensions, others): (Vec<_>, Vec<_>) =
+            others.into_iter().partition(|object| object.kind == Kind::Extension);
+        let before = run.count;
+        for extension in extensions {
+            self.make_unless_risky(&[extension], &mut planner, &mut run).await?;
+        }
+        if run.count > before {
+            planner.has_created_extension = true;
+            self.schema_changed().await?;
+        }
         if !is_had {
             self.adopt_tables(&mut planner, terms).await?;
         }
@@ -174,7 +187,11 @@ impl Target {
             }
         }
         let refusals = self.run_drops(planner.late_drops(), &mut run).await?;
-        run.notes.extend(refusals.into_iter().map(|fault| format!("{}. It stays there.", fault.cause)));
+        run.notes.extend(
+            refusals
+                .into_iter()
+                .map(|fault| Code::DestinationOnly.finding(format!("{}. It stays there.", fault.cause))),
+        );
         planner.keep_departed();
         if is_load && stream.link.is_some() && !is_had {
             planner.load_created_tables();

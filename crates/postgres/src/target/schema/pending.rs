@@ -3,7 +3,7 @@
 
 use futures_util::future::try_join_all;
 use millrace_model::{
-    Fault, Position, Result, TableName, quote_identifier,
+    Fault, Finding, Position, Result, TableName, quote_identifier,
     schema::{Detail, Key, Kind, Object},
 };
 use millrace_schedule::{Ledger, Stage};
@@ -29,7 +29,7 @@ impl Target {
         id: u32,
         name: &TableName,
         snapshot: Position,
-    ) -> Result<Vec<String>> {
+    ) -> Result<Vec<Finding>> {
         self.become_builder().await?;
         self.run_recorded_steps(Some(name)).await?;
         let mut known = Known::default();
@@ -73,7 +73,7 @@ impl Target {
     }
 
     /// A fault would interrupt the other tables' loads, so a reader is first given some time to end.
-    async fn create_between_readers(&mut self, keys: Vec<Key>) -> Result<Vec<String>> {
+    async fn create_between_readers(&mut self, keys: Vec<Key>) -> Result<Vec<Finding>> {
         let mut tries = 0..20;
         loop {
             match self.lock_watch().guard(self.create_pending(keys.clone())).await {
@@ -91,7 +91,7 @@ impl Target {
     }
 
     /// Creates all else, once every table stands where the stream does. Returns notes.
-    pub(in crate::target) async fn finish_tables(&mut self, ledger: &Ledger) -> Result<Vec<String>> {
+    pub(in crate::target) async fn finish_tables(&mut self, ledger: &Ledger) -> Result<Vec<Finding>> {
         // The destination's own foreign keys may lead to a table that stands still.
         if ledger.tables().all(|entry| entry.stage != Stage::Aside) {
             self.run_recorded_steps(None).await?;
@@ -133,7 +133,7 @@ impl Target {
         self.end_transaction().await
     }
 
-    async fn create_pending(&mut self, keys: Vec<Key>) -> Result<Vec<String>> {
+    async fn create_pending(&mut self, keys: Vec<Key>) -> Result<Vec<Finding>> {
         let (powers, mut run) = (self.powers().await?, Run::default());
         for key in keys {
             self.begin_schema_work().await?;

@@ -1,6 +1,6 @@
 //! Runs the steps of a plan in the open transaction.
 
-use millrace_model::{Fault, Result, printable};
+use millrace_model::{Code, Fault, Finding, Result, printable};
 
 use super::plan::{Statement, Step, Treatment};
 use crate::{
@@ -28,7 +28,7 @@ pub(in crate::target) fn statement_fault(error: &DbError, statement: &str, remed
 
 #[derive(Default)]
 pub(super) struct Run {
-    pub notes: Vec<String>,
+    pub notes: Vec<Finding>,
     /// What `ddl = "stop"` holds back.
     pub held: Vec<String>,
     /// Statements since this was last reset.
@@ -43,7 +43,7 @@ impl Target {
     }
 
     /// Undoes `work` if the destination refuses it, and returns why.
-    async fn attempt_statements(&self, work: impl Future<Output = Result<()>>) -> Result<Option<Fault>> {
+    pub(super) async fn attempt_statements(&self, work: impl Future<Output = Result<()>>) -> Result<Option<Fault>> {
         const DOING: &str = "change the destination's schema";
         self.client.batch_execute("SAVEPOINT optional").await.doing(DOING)?;
         match work.await {
@@ -75,16 +75,18 @@ impl Target {
             match step.treatment {
                 Treatment::Stop => run.held.push(shown(sql)),
                 Treatment::Ignore => {
-                    run.notes.push(format!(
+                    run.notes.push(Code::NotCopied.finding(format!(
                         "this change of the source's was not made, as its ddl rule says: {}",
                         shown(sql)
-                    ));
+                    )));
                     break;
                 }
                 _ if !run.held.is_empty() => {}
-                _ if *optional => {
-                    run.notes.extend(self.attempt_statements(execute).await?.map(|fault| format!("{}.", fault.cause)))
-                }
+                _ if *optional => run.notes.extend(
+                    self.attempt_statements(execute)
+                        .await?
+                        .map(|fault| Code::NotCopied.finding(format!("{}.", fault.cause))),
+                ),
                 _ => execute.await?,
             }
         }
@@ -106,7 +108,11 @@ impl Target {
             return self.run_statements(step, run).await.map(|()| true);
         }
         let refusal = self.attempt_statements(self.run_statements(step, run)).await?;
-        run.notes.extend(refusal.iter().map(|fault| format!("{}. No replicated table needs it.", fault.cause)));
+        run.notes.extend(
+            refusal
+                .iter()
+                .map(|fault| Code::NotCopied.finding(format!("{}. No replicated table needs it.", fault.cause))),
+        );
         Ok(refusal.is_none())
     }
 

@@ -1,7 +1,7 @@
 //! Sequence values.
 
 use millrace_model::{
-    Result,
+    Finding, Result,
     schema::{Key, SequenceValue, SequenceValues},
 };
 
@@ -35,7 +35,7 @@ fn advance(name: &str, SequenceValue { last, called }: SequenceValue) -> Stateme
 
 impl Target {
     /// Returns notes.
-    pub(in crate::target) async fn set_sequence_values(&mut self, values: &SequenceValues) -> Result<Vec<String>> {
+    pub(in crate::target) async fn set_sequence_values(&mut self, values: &SequenceValues) -> Result<Vec<Finding>> {
         self.begin().await?;
         let (mut known, mut run) = (Known::default(), Run::default());
         self.fetch(&mut known, &[among("key", values.keys().copied().map(Key::relation))]).await?;

@@ -7,7 +7,7 @@ mod tables;
 mod views;
 
 use millrace_model::{
-    Fault, Position, Result, ShapeColumn, TableRef,
+    Code, Fault, Position, Result, ShapeColumn, TableRef,
     definitions::{Ddl, Mode},
     schema::{Description, Object, SchemaChange},
 };
@@ -107,10 +107,10 @@ impl Planner<'_> {
             terms.name_parts(after);
             after.lacks_indexes = terms.is_loading;
             let generated = after.columns.iter().filter(|column| column.generated).map(|column| &column.name);
-            steps.altered.notes.extend(
-                generated
-                    .map(|name| format!("the column {name} of {} is generated, and is not copied.", after.table.name)),
-            );
+            steps.altered.notes.extend(generated.map(|name| {
+                Code::NotCopied
+                    .finding(format!("the column {name} of {} is generated, and is not copied.", after.table.name))
+            }));
         }
         // Its table may be missing: a crash came between the two, or an operator has dropped it.
         let is_missable = self.occasion.brings(id) || self.occasion.change().is_none() && entry.stage.awaits_rows();

@@ -1,7 +1,7 @@
 //! The tables whose rows at the destination are of no use after a change.
 
 use millrace_model::{
-    Result,
+    Code, Result,
     definitions::{Ddl, Rule},
     schema::{Kind, Object},
 };
@@ -72,10 +72,10 @@ impl Planner<'_> {
             return Ok(restarts && found.reshaped && entry.replace && may_empty);
         }
         if own == Treatment::Ignore && !is_loading {
-            let note = format!(
+            let note = Code::NotCopied.finding(format!(
                 "the source has rewritten {}, and it has not been loaded again. Once its columns match, run `millrace load`.",
                 after.table.name
-            );
+            ));
             steps.altered.notes.push(note);
             return Ok(false);
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
-    Fault, Result, TableRef,
+    Code, Fault, Result, TableRef,
     definitions::Ddl,
     schema::{Key, Object, Table},
 };
@@ -139,7 +139,10 @@ impl Planner<'_> {
                 Move { before: Some(form.clone()), after: Some(Form { is_kept: true, ..form.clone() }), treatment };
             let Some(after) = &mut moves.entry(form.table.id).or_insert(kept).after else { continue };
             let to = numbered_name(&form.at, "kept_", form.table.id);
-            let note = format!("the kept table {} is now called {to}, as the source has used its name again.", form.at);
+            let note = Code::DestinationOnly.finding(format!(
+                "the kept table {} is now called {to}, as the source has used its name again.",
+                form.at
+            ));
             steps.altered.notes.extend((after.is_kept && !after.is_partitioned).then_some(note));
             steps.steps.extend((!after.is_partitioned).then(|| step(form, treatment, Edit::Rename { to: to.clone() })));
             after.at = to;

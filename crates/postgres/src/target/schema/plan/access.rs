@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use millrace_model::{
-    quote_identifier,
+    Code, quote_identifier,
     schema::{Detail, Grant, Grantee, Kind, Object},
 };
 use serde::Deserialize;
@@ -72,11 +72,11 @@ fn acts_as_owner(object: &Object) -> bool {
 
 impl Writer<'_> {
     fn missing_role(&mut self, role: &str) {
-        self.notes.push(format!(
+        self.notes.push(Code::RoleMissing.finding(format!(
             "the destination has no role {}, so what it owns belongs to Millrace's role and its grants and policies are left out. \
              Create it, and copy those by hand.",
             quote_identifier(role)
-        ));
+        )));
     }
 
     /// Whether the object has the source's owner, or will have.
@@ -115,10 +115,10 @@ impl Writer<'_> {
             Some(true) => return Some(Statement::new(change).optional()),
             // The owner of the schema public, which stands for another role in each database.
             Some(false) if owner == "pg_database_owner" => {}
-            Some(false) => self.notes.push(format!(
+            Some(false) => self.notes.push(Code::RoleDiffers.finding(format!(
                 "what {0} owns at the source belongs to Millrace's role at the destination. For the same owners, GRANT {0} to that role.",
                 quote_identifier(owner)
-            )),
+            ))),
             None => self.missing_role(owner),
         }
         None
@@ -152,10 +152,10 @@ impl Writer<'_> {
             if after.kind == Kind::Column {
                 return Vec::new();
             }
-            self.notes.push(format!(
+            self.notes.push(Code::RoleDiffers.finding(format!(
                 "only Millrace's role may {} {name} at the destination, as it would run with that role's rights.",
                 if after.kind == Kind::View { "read" } else { "run" }
-            ));
+            )));
             let granted =
                 self.default_grants(after).into_iter().chain(before.into_iter().flat_map(|it| it.grants.clone()));
             let grantees: Vec<_> = granted.filter(|grant| matches!(grant.grantee, Grantee::Role(_))).collect();
@@ -239,7 +239,7 @@ impl Writer<'_> {
         let (how, subject) = (if enabled { "ENABLE" } else { "DISABLE" }, self.known.subject(object));
         if firing != 'D' && (firing != 'O' || !enabled) {
             let now = if enabled { "an ordinary one" } else { "disabled" };
-            self.notes.push(format!("{subject} is {now} at the destination, or it would fire for applied rows. A switchover sets it as at the source."));
+            self.notes.push(Code::Adapted.finding(format!("{subject} is {now} at the destination, or it would fire for applied rows. A switchover sets it as at the source.")));
         }
         let alter = self.known.alter_whole(object);
         Some(Statement::new(format!("{alter} {how} {} {}", word(object.kind), self.known.name(object))))

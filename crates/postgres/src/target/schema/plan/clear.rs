@@ -6,7 +6,7 @@ use std::{
 };
 
 use millrace_model::{
-    TableName,
+    Code, TableName,
     definitions::Ddl,
     schema::{Detail, Key, Kind, Object},
 };
@@ -272,9 +272,9 @@ impl Planner<'_> {
                 && matches!(object.kind, Kind::Table | Kind::Column)
             {
                 let subject = self.known.subject(&object);
-                self.altered
-                    .notes
-                    .push(format!("the kept {subject} is now called {aside}, as the source has used its name again."));
+                self.altered.notes.push(Code::DestinationOnly.finding(format!(
+                    "the kept {subject} is now called {aside}, as the source has used its name again."
+                )));
             }
             steps.push(self.rename(key, &Object { name: aside, ..object }));
         }

@@ -1,6 +1,7 @@
 //! Creating and altering objects, now or once their tables have their rows.
 
 use millrace_model::schema::{Column, Detail, Key, Kind, Object};
+use millrace_model::{Code, Finding};
 
 use super::{Known, Planner, Powers, Record, State, Step, Treatment, scope::order, write::Writer};
 
@@ -10,7 +11,7 @@ pub(crate) fn create_step(
     powers: &Powers,
     object: &Object,
     columns: &[&Object],
-    notes: &mut Vec<String>,
+    notes: &mut Vec<Finding>,
 ) -> Step {
     let exists = known.exists(object);
     let only_if = match object.kind {
@@ -99,7 +100,8 @@ impl<'a> Planner<'a> {
             return Vec::new();
         };
         let (is_load, before) = (self.terms.occasion.change().is_none(), self.without_stale_text(before, &after));
-        let judges_rows = matches!(after.kind, Kind::Place | Kind::Contents) && before.detail != after.detail;
+        let judges_rows = matches!(after.kind, Kind::Place | Kind::Contents)
+            && (&before.detail, &before.definition) != (&after.detail, &after.definition);
         let is_made = self.treatment(&after) == Treatment::Make;
         if state != State::Present || is_made && judges_rows && self.must_wait(&after) {
             self.record(after, if state == State::Outdated && !is_load { state } else { State::Pending });
@@ -135,6 +137,8 @@ impl<'a> Planner<'a> {
             | (Some("CREATE TRIGGER"), Kind::Trigger)
             | (Some("CREATE RULE"), Kind::Rule)
             | (Some("ALTER POLICY"), Kind::Policy) => true,
+            // With CONCURRENTLY, it leaves the view's description as it was.
+            (Some("REFRESH MATERIALIZED VIEW"), Kind::Contents) => before.detail == after.detail,
             (Some("ALTER SEQUENCE"), Kind::Ownership) | (Some("ALTER DOMAIN"), Kind::Domain) => {
                 self.treatment(after) == Treatment::Make
             }
@@ -196,10 +200,9 @@ impl<'a> Planner<'a> {
         }
         let is_doubtful = !is_command || !object.changed || was_refused || object.needs.iter().any(is_absent);
         if object.kind == Kind::Other {
-            self.altered.notes.extend(
-                (!was_refused && !self.terms.is_had)
-                    .then(|| format!("the {} is not copied. Create it by hand if you need it.", object.name)),
-            );
+            self.altered.notes.extend((!was_refused && !self.terms.is_had).then(|| {
+                Code::NotCopied.finding(format!("the {} is not copied. Create it by hand if you need it.", object.name))
+            }));
             self.record(object.clone(), State::Absent);
             return Vec::new();
         }

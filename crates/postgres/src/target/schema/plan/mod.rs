@@ -23,18 +23,20 @@ mod write;
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Position, Selection, TableName,
+    Code, Position, Selection, TableName,
     definitions::{Ddl, DdlRules, Mode},
     schema::{Description, Key, Kind, Object, SchemaChange},
 };
 use millrace_schedule::{Altered, Consent, Ledger, Stage};
 
 pub(crate) use access::Powers;
+pub(crate) use known::word;
 pub(crate) use known::{Known, Record, State};
 pub(crate) use make::{create_step, pending_in_order};
+pub(crate) use scope::scope;
 pub(crate) use shared::{Share, own_rows};
 pub(crate) use step::{Statement, Step, Treatment};
-pub(crate) use trust::{Risk, can_act};
+pub(crate) use trust::{Risk, called, can_act};
 
 use scope::{Described, Scope};
 use write::Writer;
@@ -84,6 +86,7 @@ pub(crate) struct Planner<'a> {
     pub altered: Altered,
     /// Something has got another name, which the definitions of pending objects may not have.
     pub has_renamed: bool,
+    pub has_created_extension: bool,
     terms: Terms<'a>,
     described: Described<'a>,
     scope: Scope,
@@ -108,6 +111,7 @@ impl<'a> Planner<'a> {
             known,
             altered: Altered::default(),
             has_renamed: false,
+            has_created_extension: false,
             terms,
             described: objects.into_iter().map(|object| (object.key, object)).collect(),
             scope: Scope::default(),
@@ -124,10 +128,10 @@ impl<'a> Planner<'a> {
         }
         for key in std::mem::take(&mut planner.scope.left_out) {
             let subject = planner.known.subject(planner.described[&key]);
-            planner
-                .altered
-                .notes
-                .push(format!("{subject} is not copied: it needs a table that this stream does not carry."));
+            planner.altered.notes.push(
+                Code::LeftOutByRule
+                    .finding(format!("{subject} is not copied: it needs a table that this stream does not carry.")),
+            );
         }
         planner
     }

@@ -1,7 +1,7 @@
 //! The tables whose rows at the destination are of no use after a change.
 
 use millrace_model::{
-    Result, TableName,
+    Code, Result, TableName,
     definitions::{Ddl, Rule},
     schema::{Detail, Key, Kind, Object},
 };
@@ -106,9 +106,9 @@ impl Planner<'_> {
             let reshaped = found.added || found.dropped || found.reshaped;
             if has_rows && self.has_unlogged_rows(&before.object, object, &found) {
                 if treatment == Treatment::Ignore && !is_loading {
-                    let note = format!(
+                    let note = Code::NotCopied.finding(format!(
                         "the source has rewritten {name}, and it has not been loaded again. Once its columns match, run `millrace load`."
-                    );
+                    ));
                     self.altered.notes.push(note);
                     continue;
                 }

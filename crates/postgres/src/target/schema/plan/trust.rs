@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Fault, Result, quote_identifier,
+    Code, Fault, Finding, Result, quote_identifier,
     schema::{Key, Kind, Object},
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct Risk {
 }
 
 /// Every word before a bracket. PostgreSQL writes each call that way.
-fn called(text: &str) -> BTreeSet<&str> {
+pub(crate) fn called(text: &str) -> BTreeSet<&str> {
     let before = text.split('(').take(text.matches('(').count()).map(|part| part.trim_end_matches(['"', ' ']));
     before.filter_map(|part| part.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next()).collect()
 }
@@ -161,7 +161,7 @@ impl Risk {
     }
 
     /// The note for an object that is left out, or the fault if it cannot be.
-    pub(crate) fn refusal(&self, known: &Known, object: &Object) -> Result<String> {
+    pub(crate) fn refusal(&self, known: &Known, object: &Object) -> Result<Finding> {
         let subject = match object.kind {
             Kind::Default => format!("the DEFAULT of column {} of {}", object.name, known.whole_name(object)),
             _ => known.subject(object),
@@ -171,7 +171,8 @@ impl Risk {
             format!("{subject} is not copied: the role {role} could run code through it with Millrace's rights");
         let remedy = format!("If you trust that role, add {:?} to the destination's trusted_owners", self.role);
         match is_dispensable(object.kind) {
-            true => Ok(format!("{cause}. {remedy} and run `millrace load`; or make it there by hand.")),
+            true => Ok(Code::NotCopied
+                .finding(format!("{cause}. {remedy} and run `millrace load`; or make it there by hand."))),
             false => Err(Fault::blocked(cause, format!("{remedy}; or make it there by hand."))),
         }
     }

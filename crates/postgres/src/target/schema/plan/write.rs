@@ -1,7 +1,7 @@
 //! The statements that create an object, bring it from one description to another, rename it or drop it.
 
 use millrace_model::{
-    quote_identifier,
+    Code, Finding, quote_identifier,
     schema::{Detail, Key, Kind, Object, Place},
 };
 
@@ -16,7 +16,7 @@ use crate::sql::{list, literal};
 pub(crate) struct Writer<'a> {
     pub known: &'a Known,
     pub powers: &'a Powers,
-    pub notes: &'a mut Vec<String>,
+    pub notes: &'a mut Vec<Finding>,
 }
 
 impl Writer<'_> {
@@ -83,6 +83,9 @@ impl Writer<'_> {
         let mut statements: Vec<Statement> = match (after.kind, &before.detail, &after.detail) {
             (Kind::Column, ..) => self.alter_column(before.column(), after, emptied),
             (Kind::Function | Kind::View | Kind::Ownership, ..) if redefined => definition.collect(),
+            (Kind::Contents, _, _) if before.definition.is_none() => {
+                vec![refresh_concurrently(&self.known.whole_name(after))]
+            }
             (Kind::Contents, was, now) if redefined || was != now => definition.collect(),
             (Kind::Trigger | Kind::Rule, was, now) if redefined || was != now => {
                 let replacing =
@@ -156,7 +159,7 @@ impl Writer<'_> {
                 ))
             ),
             (Kind::Table, "forced row security") if !self.powers.bypasses_row_security => {
-                self.notes.push(format!("row-level security is not forced on {subject} at the destination, as Millrace's role lacks BYPASSRLS."));
+                self.notes.push(Code::NotCopied.finding(format!("row-level security is not forced on {subject} at the destination, as Millrace's role lacks BYPASSRLS.")));
                 return None;
             }
             (Kind::Column, _) => format!("ALTER TABLE ONLY {table} ALTER {} {clause}", self.known.name(object)),
@@ -310,6 +313,15 @@ impl Writer<'_> {
         };
         sql.map(|sql| Statement::new(sql).only_if(self.known.exists(object))).into_iter().collect()
     }
+}
+
+/// The view's readers go on meanwhile, as they did at the source, unless it lacks the index for that.
+fn refresh_concurrently(view: &str) -> Statement {
+    let block = format!(
+        "BEGIN REFRESH MATERIALIZED VIEW CONCURRENTLY {view};
+         EXCEPTION WHEN object_not_in_prerequisite_state OR feature_not_supported THEN REFRESH MATERIALIZED VIEW {view}; END"
+    );
+    Statement::new(format!("DO {}", literal(&block)))
 }
 
 fn labels(name: &str, before: &[(u32, String)], after: &[(u32, String)]) -> Vec<Statement> {

@@ -27,7 +27,19 @@ const SOURCE: &str = "source";
 const TARGET: &str = "target";
 const SUBSCRIPTION: &str = "mirror";
 
-pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
+mod dry_run;
+
+pub(crate) use dry_run::dry_run;
+
+/// What the arguments lead to, if they are sound.
+struct Ends {
+    source: Url,
+    target: Url,
+    secrets: Arc<dyn Secrets>,
+    queue: QueueChoice,
+}
+
+fn read_ends(args: &MirrorArgs) -> Outcome<Ends> {
     let (source, target) = (parse_url(&args.source_url, SOURCE)?, parse_url(&args.target_url, TARGET)?);
     let secrets = args.runtime.secrets.open_with(vec![source.clone(), target.clone()]);
     let queue = QueueChoice::new(&args.runtime.queue, &secrets)?;
@@ -38,7 +50,16 @@ pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
             "only a PostgreSQL target can hold the store; add --store with a PostgreSQL URL, which may be the source's",
         ));
     }
-    let (store_url, store_name) = args.runtime.store.as_ref().map_or((&args.target_url, TARGET), |url| (url, "store"));
+    Ok(Ends { source, target, secrets, queue })
+}
+
+/// With its name in messages.
+fn store_url(args: &MirrorArgs) -> (&String, &'static str) {
+    args.runtime.store.as_ref().map_or((&args.target_url, TARGET), |url| (url, "store"))
+}
+
+pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
+    let (Ends { source, target, secrets, queue }, (store_url, store_name)) = (read_ends(&args)?, store_url(&args));
     let front =
         Front::bind(args.runtime.listen.as_deref().unwrap_or(DEFAULT_LISTEN), token, &args.runtime.door).await?;
     let mut opened = None;
@@ -75,6 +96,9 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
     (source.url, target.url) = (source_url, target_url);
     source.allow_all_tables_publication |= args.allow_all_tables_publication;
     target.ddl = args.ddl.unwrap_or(target.ddl);
+    if !args.trusted_owners.is_empty() {
+        target.trusted_owners.clone_from(&args.trusted_owners);
+    }
     if !args.tables.is_empty() {
         subscription.tables = Some(args.tables.clone());
     }
@@ -120,7 +144,7 @@ async fn examine(args: &MirrorArgs, definitions: &Definitions, secrets: &Arc<dyn
         inspection.fault.clone().map_or(Ok(inspection), |fault| Err(fault.context(SOURCE)))
     };
     match Patience::Short.retry(look).await?.findings.iter().find(|finding| finding.fatal) {
-        Some(finding) => Err(Failure::could_not(&finding.message)),
+        Some(finding) => Err(Failure::could_not(&finding.finding)),
         None => Ok(()),
     }
 }

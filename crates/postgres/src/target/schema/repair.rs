@@ -1,0 +1,105 @@
+//! Mends objects that a comparison has found missing or altered.
+//!
+//! Each one's record is made to say what the destination really has. The planner then makes the same statements, under the
+//! same rules of trust, as if the source had just changed it from that. Nothing of the destination's own is dropped.
+
+use std::collections::BTreeSet;
+
+use millrace_model::{
+    Code, Finding, Position, Result,
+    schema::{Column, Description, Detail, Key, Kind, Object, SequenceValues},
+};
+use millrace_schedule::Ledger;
+
+use super::{
+    plan::{Known, Occasion, Planner, Record, State, Terms},
+    run::Run,
+};
+use crate::Target;
+
+/// The source's object with those of the destination's traits that a statement can change in place.
+fn as_found(wanted: &Object, own: &Object) -> Object {
+    let detail = match (&wanted.detail, &own.detail) {
+        (Some(Detail::Labels(labels)), Some(Detail::Labels(had))) => Some(Detail::Labels(
+            labels.iter().filter(|(_, label)| had.iter().any(|it| it.1 == *label)).cloned().collect(),
+        )),
+        (Some(Detail::Column(column)), Some(Detail::Column(had)))
+            if column.not_null.is_some() != had.not_null.is_some() =>
+        {
+            Some(Detail::Column(Column { not_null: had.not_null.clone(), ..column.clone() }))
+        }
+        (Some(Detail::Firing(_) | Detail::Policy { .. }), detail) | (detail, _) => detail.clone(),
+    };
+    let Object { definition, mut settings, owner, mut grants, comment, .. } = own.clone();
+    settings.remove("identity");
+    settings.extend(wanted.settings.get_key_value("identity").map(|(name, clauses)| (name.clone(), clauses.clone())));
+    // A grant that only the destination has may be its owner's choice.
+    grants.retain(|grant| !grant.held || wanted.grants.contains(grant));
+    Object { definition, settings, owner, grants, comment, detail, ..wanted.clone() }
+}
+
+/// `differing` has the source's keys, each with the destination's object if there is one. Works in the open transaction,
+/// and returns why the destination has refused any.
+pub(in crate::target) async fn mend(
+    target: &mut Target,
+    description: &Description,
+    ledger: &Ledger,
+    position: Position,
+    differing: &[(Key, Option<Object>)],
+    sequences: &SequenceValues,
+) -> Result<Vec<Finding>> {
+    target.begin_schema_work().await?;
+    let (mut known, mut recorded) = (Known::default(), Vec::<Record>::new());
+    target.fetch(&mut known, &["true".into()]).await?;
+    let mut due = BTreeSet::new();
+    for (key, own) in differing {
+        let Some(wanted) = description.objects.iter().find(|object| object.key == *key) else { continue };
+        match own {
+            // A table comes with a load, and a column's values would be missing.
+            None if matches!(wanted.kind, Kind::Table | Kind::Column) => {}
+            Some(own) if wanted.kind != Kind::Default => {
+                due.insert(*key);
+                recorded.extend(known.get(*key).cloned());
+                known.edit(*key, |record| (record.object, record.state) = (as_found(wanted, own), State::Present));
+            }
+            _ => {
+                let index = description
+                    .objects
+                    .iter()
+                    .filter(|it| it.kind == Kind::Index && (it.whole, &it.name) == (wanted.whole, &wanted.name));
+                for key in known.all_parts(*key).into_iter().chain([*key]).chain(index.map(|index| index.key)) {
+                    due.insert(key);
+                    recorded.extend(known.remove(key));
+                }
+                due.extend(description.objects.iter().filter(|part| part.whole == Some(*key)).map(|part| part.key));
+            }
+        }
+    }
+    let (powers, stream, mut run) = (target.powers().await?, target.stream.clone(), Run::default());
+    let (occasion, selection, rules) = (Occasion::Load(description), &stream.selection, &stream.rules);
+    let mut planner =
+        Planner::new(Terms { occasion, is_had: false, position, ledger, selection, rules, powers: &powers }, known);
+    planner.altered.notes.clear();
+    for object in planner.objects().into_iter().filter(|object| due.contains(&object.key)) {
+        if let Some(refusal) =
+            target.attempt_statements(target.make_unless_risky(&[object], &mut planner, &mut run)).await?
+        {
+            run.notes.push(Code::NotCopied.finding(format!("{}.", refusal.cause)));
+            planner.known.remove(object.key);
+            if let Some(record) = recorded.iter().find(|record| record.object.key == object.key) {
+                planner.known.put(record.clone());
+            }
+        }
+    }
+    let mut values = sequences.clone();
+    for record in recorded.iter().filter(|record| record.object.kind == Kind::Sequence) {
+        values.extend(record.value.map(|value| (record.object.key.1, value)));
+    }
+    for id in values.keys() {
+        planner.known.edit(Key::relation(*id), |record| record.value = None);
+    }
+    target.save(&mut planner.known).await?;
+    run.notes.extend(target.set_sequence_values(&values).await?);
+    target.end_schema_work().await?;
+    Ok([planner.altered.notes, run.notes].concat().into_iter().filter(|note| note.code == Code::NotCopied).collect())
+}

@@ -1,0 +1,147 @@
+//! Notices the schema changes that no event trigger has announced, and has the streams make up for them.
+//!
+//! Triggers can be absent, be switched off for a session, or be passed by a change to the catalog itself. So the catalog
+//! is compared with how it was at the last look. A change counts as announced only if the transaction that made it has
+//! signalled that very object. Anything else has the whole schema described again, which is never wrong, only slow.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, PoisonError},
+    time::Duration,
+};
+
+use millrace_model::{
+    Lsn, Result, Signal,
+    schema::{Key, SchemaChange},
+};
+use millrace_postgres::source::{Source, Stamps};
+
+use crate::state::Capture;
+
+/// For the signals of changes that the catalog already shows. Behind a backlog they are done without.
+const LOG_PATIENCE: Duration = Duration::from_secs(2);
+
+/// What the event triggers' signals have said, each with its position.
+#[derive(Default)]
+pub(crate) struct Announced {
+    /// With the transaction that wrote it.
+    written: BTreeMap<(Key, u32), Lsn>,
+    dropped: BTreeMap<Key, Lsn>,
+    /// The rows of `pg_publication_rel` that the triggers have written, by table.
+    pub entries: BTreeMap<u32, u32>,
+}
+
+impl Announced {
+    pub(crate) fn take_in(&mut self, change: &SchemaChange, xid: u32, at: Lsn) {
+        self.written
+            .extend(change.objects.iter().filter(|object| object.changed).map(|object| ((object.key, xid), at)));
+        self.dropped.extend(change.dropped.iter().map(|dropped| (dropped.key, at)));
+        // Leaving a parent takes a row away, and the table's place says so.
+        self.dropped
+            .extend(change.objects.iter().filter(|it| it.changed && it.place().is_some()).map(|place| (place.key, at)));
+        self.entries.extend(&change.entries);
+    }
+
+    /// One of the objects that have changed unannounced, if any has.
+    fn unexplained(&self, before: &Stamps, now: &Stamps) -> Option<Key> {
+        let altered = now.iter().filter(|(key, stamp)| before.get(key).is_none_or(|was| was.version != stamp.version));
+        let altered = altered.filter(|(key, stamp)| !self.written.contains_key(&(**key, stamp.writer)));
+        let is_dropped = |key: &Key| self.dropped.contains_key(key);
+        let gone = before.iter().filter(|(key, _)| !now.contains_key(key));
+        let gone = gone.filter(|(key, stamp)| !is_dropped(key) && !is_dropped(&Key::relation(stamp.relation)));
+        altered.chain(gone).map(|(key, _)| *key).next()
+    }
+
+    fn forget_upto(&mut self, seen: Lsn) {
+        self.written.retain(|_, at| *at > seen);
+        self.dropped.retain(|_, at| *at > seen);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Drift {
+    announced: Mutex<Announced>,
+    /// The catalog at the last look. Without it, all that is known is the fingerprint in capture's report.
+    last: tokio::sync::Mutex<Option<Stamps>>,
+}
+
+impl Drift {
+    pub(crate) fn announced(&self) -> std::sync::MutexGuard<'_, Announced> {
+        self.announced.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Takes the schema as it is now for known, when every stream is about to have it described anyway.
+pub(crate) async fn start_afresh(capture: &Capture, source: &mut Source) -> Result<()> {
+    let mut last = capture.drift.last.lock().await;
+    let (fingerprint, stamps) = source.schema_stamps("").await?.unwrap_or_default();
+    *last = Some(stamps);
+    capture.note(|report| report.schema_fingerprint = Some(fingerprint));
+    Ok(())
+}
+
+/// Afterwards the log has all that streams need for the schema with the fingerprint that this returns.
+pub(crate) async fn make_up(capture: &Capture, source: &mut Source) -> Result<String> {
+    let mut last = capture.drift.last.lock().await;
+    let known = capture.latest_report().schema_fingerprint.unwrap_or_default();
+    let looked_from = source.wal_end().await?;
+    let Some((fingerprint, stamps)) = source.schema_stamps(if last.is_some() { &known } else { "" }).await? else {
+        capture.drift.announced().forget_upto(looked_from);
+        return Ok(known);
+    };
+    let mut has_drifted = fingerprint != known;
+    if let Some(before) = last.as_ref().filter(|_| has_drifted) {
+        let unexplained = || capture.drift.announced().unexplained(before, &stamps);
+        if unexplained().is_some() && source.has_triggers().await? {
+            await_log(capture, source).await?;
+            unexplained().inspect(|key| {
+                tracing::debug!("source {}: no trigger has announced the change to {key}", capture.plan.source)
+            });
+        }
+        has_drifted = unexplained().is_some();
+    }
+    if has_drifted {
+        source.signal(&Signal::Redescribe).await?;
+    }
+    *last = Some(stamps);
+    capture.drift.announced().forget_upto(looked_from);
+    capture.report(|report| report.schema_fingerprint = Some(fingerprint.clone())).await?;
+    Ok(fingerprint)
+}
+
+async fn await_log(capture: &Capture, source: &mut Source) -> Result<()> {
+    let (end, mut queued) = (source.wal_end().await?, capture.queued.subscribe());
+    // It takes a transaction to bring an idle log that far.
+    source.signal(&Signal::Marker(0)).await?;
+    let _ = tokio::time::timeout(LOG_PATIENCE, queued.wait_for(|queued| queued.lsn >= end)).await;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::schema::{Dropped, Kind, Object};
+    use millrace_postgres::source::Stamp;
+
+    use super::*;
+
+    #[test]
+    fn only_the_writers_own_signal_explains_a_change() {
+        let (table, column) = (Key::relation(7), Key(1259, 7, 1));
+        let stamp = |writer| Stamp { relation: 7, writer, version: writer.into() };
+        let (before, now) = (Stamps::from([(column, stamp(1))]), Stamps::from([(column, stamp(3))]));
+        let altered = SchemaChange {
+            objects: vec![Object::new(column, Kind::Column, Some(table), "c")],
+            ..SchemaChange::default()
+        };
+        let mut announced = Announced::default();
+        announced.take_in(&altered, 2, Lsn(10));
+        assert_eq!(announced.unexplained(&before, &now), Some(column));
+        announced.take_in(&altered, 3, Lsn(20));
+        assert_eq!(announced.unexplained(&before, &now), None);
+
+        assert_eq!(announced.unexplained(&now, &Stamps::new()), Some(column));
+        let dropped = Dropped { key: table, original: true, index: None, table: None, signature: None };
+        announced.take_in(&SchemaChange { dropped: vec![dropped], ..SchemaChange::default() }, 4, Lsn(30));
+        assert_eq!(announced.unexplained(&now, &Stamps::new()), None);
+    }
+}
