@@ -232,7 +232,7 @@ fn an_edit_voids_a_review_that_is_shown_or_under_way() {
     browser.click(&button("Review"));
     until("the reply is held", || browser.evaluate("held.length") == 5);
     browser.evaluate("held[0]()");
-    assert_says(&shown(&browser, "main"), &["Examining the source"]);
+    assert_says(&shown(&browser, "main"), &["Examining both ends"]);
     browser.evaluate("held[4]()");
     browser.until_shown(&["define the subscription fifth"]);
     browser.evaluate("held[1]()");
@@ -264,4 +264,76 @@ fn a_destination_that_has_changed_since_the_review_needs_another() {
     browser.click(&button("Create the subscription"));
     browser.until_shown(&["sales/copy"]);
     assert_eq!(exported(millrace)["destinations"], before["destinations"]);
+}
+
+fn fact(browser: &Browser, term: &str) -> String {
+    let find =
+        format!("[...document.querySelectorAll('dt')].find(it => it.textContent == '{term}')?.nextSibling.textContent");
+    browser.evaluate(&find).as_str().unwrap_or_default().to_owned()
+}
+
+#[test]
+fn the_stream_pages_figures_hold_against_the_databases_during_a_load_under_writes() {
+    let pair = Pair::new(
+        "CREATE FUNCTION gate(n int) RETURNS int LANGUAGE sql IMMUTABLE AS 'SELECT pg_advisory_xact_lock_shared(1); SELECT n';
+         CREATE TABLE event (id serial PRIMARY KEY); CREATE INDEX ON event (gate(id)); INSERT INTO event VALUES (0)",
+    );
+    // The load has its rows in, and cannot build that index.
+    let mut lock = pair.target.session();
+    lock.sql("SELECT pg_advisory_lock(1)");
+    let pair = pair.start(&[]);
+    pair.target.until(
+        "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory')",
+    );
+    let browser = open_page(&pair.millrace, "stream/mirror/target");
+    let figures_hold = || {
+        until("the page counts what the databases have", || {
+            let [had, all] = [&pair.target, &pair.source].map(|own| own.sql("SELECT count(*) FROM event WHERE id > 0"));
+            fact(&browser, "Delivered") == format!("{had} of {all}")
+        })
+    };
+    for _ in 0..3 {
+        pair.source.sql(&"INSERT INTO event DEFAULT VALUES;".repeat(20));
+        figures_hold();
+        assert!(fact(&browser, "Delivered").starts_with("0 of"));
+        until("changes are waiting", || fact(&browser, "Lag") != "0 s" && fact(&browser, "Backlog") != "0 B");
+    }
+    drop(lock);
+    pair.millrace.wait();
+    figures_hold();
+    until("nothing is waiting", || fact(&browser, "Lag") == "0 s" && fact(&browser, "Backlog") == "0 B");
+    assert_eq!(fact(&browser, "Delivered"), "60 of 60");
+}
+
+#[test]
+fn it_calls_nothing_equal_or_well_that_is_not_and_blames_the_store_when_that_is_silent() {
+    let server = crate::private_server();
+    let (mut millrace, source, target) = (crate::deployment(), crate::SOURCES.database(), server.database());
+    source.sql(&format!("{ITEMS} CREATE TABLE other (id int PRIMARY KEY)"));
+    millrace.mirror(&source.url(), &target.url(), &[]);
+    millrace.wait();
+    source.sql("INSERT INTO other VALUES (7)");
+    for _ in 0..40 {
+        source.sql("UPDATE item SET label = label");
+        millrace.wait();
+    }
+    let browser = open_page(&millrace, "live");
+    browser.evaluate("(input => { input.value = 'other'; input.onchange() })(document.querySelector('main input'))");
+    until("only that table is shown", || {
+        let text = shown(&browser, "#transactions");
+        text.contains("INSERT INTO") && !text.contains("item")
+    });
+
+    millrace.ok(&["pause", "mirror/target", "--table", "other"]);
+    browser.open(&format!("http://{}/#/stream/mirror/target", millrace.address));
+    browser.until_shown(&["incomplete", "is set aside"]);
+    browser.click(&button("Diff"));
+    browser.until_shown(&["Not everything was compared", "Not compared: public.other", "As of"]);
+    browser.click("//nav/a[text()='Overview']");
+    browser.until_shown(&["with an incomplete copy"]);
+
+    server.0.crash();
+    browser.until_shown(&["The state is not known", "store"]);
+    assert_says(browser.evaluate("document.title").as_str().unwrap(), &["not known"]);
+    assert!(!shown(&browser, "#offline").contains("control service"));
 }

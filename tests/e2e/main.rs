@@ -47,6 +47,7 @@ mod switchovers;
 mod telemetry;
 mod tls;
 mod trust;
+mod verdicts;
 
 use std::sync::{
     LazyLock,

@@ -85,13 +85,14 @@ fn one_that_times_out_is_undone_and_one_that_dies_is_completed() {
 }
 
 #[test]
-fn a_partition_is_blocked_through_its_parent_and_a_table_that_is_left_out_is_in_the_way() {
+fn a_partition_is_blocked_through_its_parent_and_a_table_that_is_set_aside_is_in_the_way() {
     let tables =
         "CREATE TABLE whole (n int) PARTITION BY LIST (n); CREATE TABLE own_1 PARTITION OF whole FOR VALUES IN (1);
-                  CREATE TABLE rest PARTITION OF whole DEFAULT; CREATE UNLOGGED TABLE own_2 (n int)";
+                  CREATE TABLE rest PARTITION OF whole DEFAULT; CREATE TABLE own_2 (n int)";
     let pair = Pair::new(tables).start(&["--tables", "own_*"]);
     pair.millrace.wait();
-    pair.millrace.run(&["switchover", "mirror"]).expect(1, &["own_2 is left out"]);
+    pair.millrace.ok(&["pause", "mirror", "--table", "own_2"]);
+    pair.millrace.run(&["switchover", "mirror"]).expect(1, &["own_2 is set aside"]);
     pair.source.sql("DROP TABLE own_2");
     pair.millrace.wait();
     pair.millrace.ok(&["switchover", "mirror"]);

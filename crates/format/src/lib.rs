@@ -17,6 +17,7 @@ use millrace_model::{
 };
 use serde_json::Value as Json;
 
+pub use debezium::left_out_columns;
 pub use form::{Alteration, ColumnForm, Form, Forms, Table};
 pub use records::{Record, Records};
 pub use types::{Sort, Type};

@@ -1,6 +1,8 @@
 //! Columns' types, as far as consumers are concerned.
 
-use millrace_model::schema::BaseType;
+use std::borrow::Cow;
+
+use millrace_model::{money, schema::BaseType};
 use serde::{Deserialize, Serialize};
 
 /// How its values are written.
@@ -52,7 +54,10 @@ impl Type {
     pub fn of_id(id: u32, modifier: i32) -> Self {
         let (own, array, name, _) =
             BUILT_IN.into_iter().find(|it| it.0 == id || it.1 == id).unwrap_or((25, 1009, "text", ""));
-        Self { base: BaseType { id: own, name: name.into(), modifier, is_array: id == array }, labels: None }
+        Self {
+            base: BaseType { id: own, name: name.into(), modifier, is_array: id == array, fraction_digits: None },
+            labels: None,
+        }
     }
 
     /// Reads what [`Type::sql`] writes, and the catalog's names. No text of it reaches a database.
@@ -79,7 +84,7 @@ impl Type {
             | ("time" | "timetz" | "timestamp" | "timestamptz", [own @ 0..=6]) => *own,
             _ => return None,
         };
-        Some(Self { base: BaseType { id, name: name.into(), modifier, is_array }, labels: None })
+        Some(Self { base: BaseType { id, name: name.into(), modifier, is_array, fraction_digits: None }, labels: None })
     }
 
     fn built_in(&self) -> (u32, u32, &'static str, &'static str) {
@@ -128,6 +133,14 @@ impl Type {
             17 => Sort::Bytes,
             1114 | 1184 => Sort::Timestamp,
             _ => Sort::Text,
+        }
+    }
+
+    /// The text as consumers get it: with the amounts of `money` that its pinned text would misstate.
+    pub(crate) fn shown<'a>(&self, text: &'a [u8]) -> Cow<'a, [u8]> {
+        match self.base.fraction_digits {
+            Some(digits) => money::amounts(&String::from_utf8_lossy(text), digits).into_owned().into_bytes().into(),
+            None => text.into(),
         }
     }
 

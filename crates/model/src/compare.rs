@@ -9,9 +9,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
 
-use crate::database::{Access, DatabaseFacts};
-use crate::schema::{Description, SequenceValue};
-use crate::{Finding, Pattern, TableName, TableRef, request::Keys};
+use crate::{
+    Finding, Pattern, TableName, TableRef,
+    database::{Access, DatabaseFacts},
+    request::Keys,
+    schema::{Description, SequenceValue},
+};
 
 /// An operator's `diff`, `repair`, or `load` of some rows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -15,6 +15,8 @@ pub enum ConflictKind {
     RowChanged,
     /// They have given one unique value to different rows.
     UniqueClash,
+    /// One has written a row while another has taken its parent away.
+    ParentMissing,
     /// The source does not take a site's change.
     Refused,
 }
@@ -110,6 +112,9 @@ impl Conflict {
             }
             ConflictKind::RowChanged => {
                 format!("the row to {op} in {table} with key ({key}) has also been changed at another member")
+            }
+            ConflictKind::ParentMissing => {
+                format!("the row of {table} with key ({key}) has lost its parent to another member's change")
             }
             ConflictKind::UniqueClash => {
                 format!("the {op} in {table} with key ({key}) takes a unique value that another member has given away")

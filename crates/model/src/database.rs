@@ -14,6 +14,9 @@ pub struct Locale {
     pub ordering: Vec<String>,
     /// Those that depend on the ctype.
     pub casing: Vec<String>,
+    /// Set if a table has `money`, or for a database that is asked about no tables.
+    #[serde(default)]
+    pub money_digits: Option<u8>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

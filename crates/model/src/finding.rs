@@ -85,6 +85,7 @@ codes! {
     StandbyUnreachable: Error, false;
     ForeignKeySplit: Warning, false;
     ColumnUnsuitable: Warning, false;
+    ColumnLeftOut: Warning, false;
 
     DestinationUnusable: Error, false;
     DestinationIsSource: Error, false;

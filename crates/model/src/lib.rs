@@ -16,6 +16,7 @@ pub mod hold;
 mod id;
 pub mod log;
 mod memory;
+pub mod money;
 pub mod monitor;
 mod name;
 mod passage;

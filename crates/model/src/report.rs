@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::binding::Origin;
-use crate::database::DatabaseFacts;
 use crate::{
     After, Backlog, Fault, Finding, Id, Latency, Lsn, Op, Pattern, Position, Selection, TableName, TableRef,
-    binding::Shaping,
+    binding::{Origin, Shaping},
+    database::DatabaseFacts,
     definitions::{Destination, Invalid, Source},
     hold::ColumnId,
     peer::Peer,

@@ -22,7 +22,7 @@ fn fixed(wanted: &Wanted) -> Option<String> {
         (Source::Integer, 23) => "int".into(),
         (Source::Integer, _) => "bigint".into(),
         (Source::Float, _) => "double".into(),
-        (Source::Money, _) => "decimal(19,2)".into(),
+        (Source::Money(digits), _) => format!("decimal(19,{digits})"),
         (Source::Numeric, _) => {
             let (precision, scale) = wanted.precision_and_scale().unwrap_or((65, 30));
             let (precision, scale) = (precision.max(scale) - scale.min(0), scale.max(0));
@@ -31,7 +31,7 @@ fn fixed(wanted: &Wanted) -> Option<String> {
         (Source::Date, _) => "date".into(),
         (Source::Time, _) => format!("time({digits})"),
         (Source::Timestamp | Source::Zoned, _) => format!("datetime({digits})"),
-        (Source::Bytes | Source::Padded | Source::Text, _) => return None,
+        (Source::Bytes | Source::Padded | Source::Text | Source::Amounts(_), _) => return None,
     })
 }
 

@@ -12,8 +12,10 @@ use crate::sql::{list, oids};
 
 /// Gives a [`DatabaseFacts`], with what depends on the locale in these tables.
 pub(crate) fn facts_sql(tables: impl IntoIterator<Item = u32>) -> String {
-    include_str!("database_facts.sql").replace(":tables", &oids(tables))
+    include_str!("database_facts.sql").replace(":tables", &oids(tables)).replace(":money_digits", MONEY_DIGITS)
 }
+
+pub(crate) const MONEY_DIGITS: &str = include_str!("money_digits.sql");
 
 /// Gives an [`Access`].
 pub(crate) const ACCESS: &str = include_str!("database_access.sql");
@@ -36,6 +38,11 @@ pub(crate) fn locale_findings(source: &Locale, destination: &Locale) -> Vec<Find
         findings.push(Code::LocaleDiffers.finding(format!(
             "the source's encoding is {} and the destination's {}, so some text would be refused there, or have another length. {remedy}",
             source.encoding, destination.encoding
+        )));
+    }
+    if let Some((theirs, ours)) = source.money_digits.zip(destination.money_digits).filter(|(a, b)| a != b) {
+        findings.push(Code::LocaleDiffers.finding(format!(
+            "money has {theirs} fraction digits at the source and {ours} at the destination, so its values mean other amounts there. Give the destination's database the source's lc_monetary, with ALTER DATABASE ... SET."
         )));
     }
     let aspects = [

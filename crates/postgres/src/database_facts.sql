@@ -22,6 +22,8 @@ WITH expression (label, tree, text) AS (
 )
 SELECT concat(extract(epoch FROM pg_postmaster_start_time()), ' ', oid) AS instance, datname AS name, json_build_object(
     'encoding', pg_encoding_to_char(encoding), 'collation', coalesce(other_locale, datcollate::text), 'ctype', coalesce(other_locale, datctype::text),
+    'money_digits', CASE WHEN cardinality(:tables) = 0 OR EXISTS (SELECT FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+        WHERE attrelid = ANY (:tables) AND NOT attisdropped AND 'money'::regtype IN (t.oid, typelem, typbasetype)) THEN (:money_digits) END,
     'ordering', ARRAY(
         SELECT format('the partition bounds of %s', partrelid::regclass) FROM pg_partitioned_table
         WHERE partrelid = ANY (:tables) AND partstrat = 'r' AND 100 = ANY (partcollation)

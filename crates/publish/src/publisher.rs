@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use millrace_format::{Alteration, Author, Encoder, Ends, Form, Forms, Heading, LoadHeading, Records, Table, encoder};
+use millrace_format::{
+    Alteration, Author, Encoder, Ends, Form, Forms, Heading, LoadHeading, Records, Table, encoder, left_out_columns,
+};
 use millrace_model::{
     Change, Code, Fault, Finding, Header, Op, Position, Result, TableName,
     copy::LineReader,
@@ -119,6 +121,10 @@ impl Publisher {
         self.outlet.commit(&updates, entries).await
     }
 
+    fn left_out<'a>(&self, forms: impl Iterator<Item = &'a Form>) -> Vec<Finding> {
+        forms.filter(|_| self.author.settings.format == Format::Debezium).filter_map(left_out_columns).collect()
+    }
+
     /// Debezium's consumers expect no load that nobody has asked for.
     fn reloads(&self) -> bool {
         self.author.settings.format != Format::Debezium
@@ -227,6 +233,7 @@ impl Sink for Publisher {
         }
         Ok(Altered {
             replace: alterations.iter().filter(|it| it.reload).map(|it| it.form.table.id).collect(),
+            notes: self.left_out(alterations.iter().filter(|it| !it.dropped && !it.left).map(|it| &it.form)),
             ..Altered::default()
         })
     }
@@ -245,7 +252,8 @@ impl Sink for Publisher {
             .iter()
             .filter(|(before, now)| before.as_ref().is_some_and(|before| outline(before) != outline(now)));
         let replace = changed.map(|(_, form)| form.table.id).filter(|id| self.reloads() && is_live(ledger, *id));
-        Ok(Altered { replace: replace.collect(), ..Altered::default() })
+        let notes = self.left_out(learned.iter().map(|(_, form)| form));
+        Ok(Altered { replace: replace.collect(), notes, ..Altered::default() })
     }
 
     async fn clear(&mut self, _: &TableName, _: bool) -> Result<()> {

@@ -9,7 +9,9 @@ pub fn is_expected(change: &Change<'_>, kind: ConflictKind) -> bool {
     match kind {
         ConflictKind::RowExists => change.shape.omissions.keeps_rows,
         ConflictKind::RowMissing => change.shape.omissions.lacks_rows,
-        ConflictKind::RowChanged | ConflictKind::UniqueClash | ConflictKind::Refused => false,
+        ConflictKind::RowChanged | ConflictKind::UniqueClash | ConflictKind::ParentMissing | ConflictKind::Refused => {
+            false
+        }
     }
 }
 

@@ -2,10 +2,9 @@
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::compare::{Digest, SourceSchema};
 use millrace_model::{
     Omissions, Position, Result, TableRef,
-    compare::{Compared, ComparedTable, Comparison, Ranges},
+    compare::{Compared, ComparedTable, Comparison, Digest, Ranges, SourceSchema},
 };
 
 use crate::Ledger;

@@ -4,11 +4,11 @@ use std::{pin::Pin, sync::Arc};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use millrace_model::report::Preflight;
 use millrace_model::{
     Change, Conflict, Fault, Finding, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
+    report::Preflight,
     schema::{Description, SchemaChange, SequenceValues},
     site::Uploaded,
 };

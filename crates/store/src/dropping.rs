@@ -11,7 +11,7 @@ const DROP_TABLES: &str = "
     DROP VIEW live_instances;
     DROP TABLE installation, definitions, captures, streams, instances, leases, conflicts, jobs, inquiries, passthroughs,
         comparisons, exchanges, switchovers, audit, monitor, samples, held_logs, webhook_calls, keepings, kept_rows,
-        mailboxes, mailbox_parts, site_numbers, _sqlx_migrations";
+        mailboxes, mailbox_parts, site_numbers, site_uploads, _sqlx_migrations";
 
 impl Store {
     /// Completes "... it is empty, " with a command that can be pasted.

@@ -1,8 +1,8 @@
 //! Control's changes to definitions and to the plan: all or nothing.
 
-use millrace_model::audit::AuditEvent;
 use millrace_model::{
     Result,
+    audit::AuditEvent,
     definitions::{Definitions, Kind},
 };
 use sqlx::{PgExecutor, Postgres, Transaction};

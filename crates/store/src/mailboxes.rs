@@ -3,7 +3,11 @@
 use std::collections::HashMap;
 
 use millrace_mailbox::Part;
-use millrace_model::{Id, Result, report::LoadOrder, site::MailboxStatus};
+use millrace_model::{
+    Id, Result,
+    report::LoadOrder,
+    site::{MailboxStatus, Rejection, Verdict},
+};
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{Postgres, Transaction};
 
@@ -115,6 +119,24 @@ impl Store {
     pub async fn mailboxes(&self) -> Result<HashMap<Id, MailboxStatus>> {
         let query = sqlx::query_scalar("SELECT coalesce(json_object_agg(stream, status), '{}')::text FROM mailboxes");
         decode(&query.fetch_one(&self.pool()).in_time(self, "read the store").await.map(|json: String| json)?)
+    }
+
+    /// The last verdict on a site's database, under whichever subscription.
+    pub async fn last_verdict(&self, copy: &Id) -> Result<Verdict> {
+        let query = sqlx::query_as("SELECT received, rejections::text FROM site_uploads WHERE copy = $1");
+        let found = query.bind(copy.as_str()).fetch_optional(&self.pool()).in_time(self, "read the store").await?;
+        let (upto, rejections): (i64, String) = found.unwrap_or((0, "[]".into()));
+        Ok(Verdict { copy: copy.clone(), upto: upto as u64, rejections: decode(&rejections)? })
+    }
+
+    /// The count never goes back. Without `rejections`, those on record stay.
+    pub async fn record_upload(&self, copy: &str, received: u64, rejections: Option<&[Rejection]>) -> Result<()> {
+        let query = sqlx::query(
+            "INSERT INTO site_uploads AS own VALUES ($1, $2, coalesce($3::jsonb, '[]')) ON CONFLICT (copy)
+             DO UPDATE SET received = greatest(own.received, $2), rejections = coalesce($3::jsonb, own.rejections)",
+        );
+        let query = query.bind(copy).bind(received as i64).bind(rejections.map(|own| encode(&own)));
+        query.execute(&self.pool()).in_time(self, WRITING).await.map(drop)
     }
 
     /// From 0, without gaps.

@@ -1,7 +1,6 @@
 //! What would keep a destination's tables from taking changes.
 
-use millrace_model::report::Preflight;
-use millrace_model::{Code, Finding, Result, TableRef};
+use millrace_model::{Code, Finding, Result, TableRef, report::Preflight};
 
 use crate::{Holds, Tabular, catalog::DONE, schema::Form, write::differs};
 

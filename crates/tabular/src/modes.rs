@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use millrace_format::Type;
-use millrace_model::{Change, Conflict, ConflictKind, Fault, Result, Shape, ShapeColumn, TableName, Value};
+use millrace_model::{
+    Change, Conflict, ConflictKind, Fault, Result, Shape, ShapeColumn, TableName, Value, money, schema::BaseType,
+};
 use millrace_schedule::{LastRow, Refusal, runs::runs, wrong_signature};
 
 use crate::{
@@ -19,10 +21,17 @@ impl Tabular {
         let name = flat_name(&shape.name);
         let found = self.session.driver.parameters(&name).await;
         let found = found.map_err(|error| error.fault("look for a procedure at the destination"))?;
+        let form = self.forms.named(&shape.name);
+        let base = |sent: &ShapeColumn| {
+            let known = form.and_then(|form| form.column(&sent.name));
+            let fraction_digits =
+                known.and_then(|own| own.base.fraction_digits).filter(|_| sent.type_id == money::TYPE_ID);
+            BaseType { fraction_digits, ..Type::of_id(sent.type_id, sent.type_modifier).base }
+        };
         let mapped = |(column, sent): (_, &ShapeColumn)| Mapped {
             column,
             quoted: String::new(),
-            source: Source::of_id(sent.type_id),
+            source: Source::of(&base(sent)),
         };
         let misfit = match found {
             None => None,
@@ -35,8 +44,7 @@ impl Tabular {
                 }
             }
         };
-        let wanted =
-            |sent: &ShapeColumn| Wanted { base: Type::of_id(sent.type_id, sent.type_modifier).base, is_key: false };
+        let wanted = |sent: &ShapeColumn| Wanted { base: base(sent), is_key: false };
         let types = self.session.dialect.types(&shape.columns.iter().map(wanted).collect::<Vec<_>>());
         let arguments = shape
             .columns

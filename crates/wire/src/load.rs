@@ -1,10 +1,9 @@
 //! The payload of load queues and comparison queues. An attempt's number serves as its epoch.
 
 use bytes::Bytes;
-use millrace_model::compare::{Digest, SourceSchema};
 use millrace_model::{
     Fault, Position,
-    compare::ComparedTable,
+    compare::{ComparedTable, Digest, SourceSchema},
     peer::Standing,
     schema::{Description, LoadedTable},
     varint::{put, take},

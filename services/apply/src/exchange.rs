@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use millrace_model::compare::NotCompared;
 use millrace_model::{
     Fault, Id, Result,
-    compare::{Ask, Compared, Comparison, Ranges},
+    compare::{Ask, Compared, Comparison, NotCompared, Ranges},
 };
 use millrace_queue::{Messages, Queues, complete};
 use millrace_schedule::{Examined, Examiner, Unfit};

@@ -1,13 +1,11 @@
 //! Looks at a stream's destination and queues without changing them.
 
-use std::path::Path;
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, path::Path, sync::Arc};
 
-use millrace_model::report::Preflight;
 use millrace_model::{
     Code, Finding, Id, Result, Secrets, TableName,
     definitions::Mode,
-    report::{About, DestinationInquiry, Phase},
+    report::{About, DestinationInquiry, Phase, Preflight},
 };
 use millrace_queue::Queues;
 use millrace_rules::sent_shape;

@@ -6,10 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::compare::{Compared, Comparison};
 use millrace_model::{
     Finding, Result, TableRef,
     api::State,
+    compare::{Compared, Comparison},
     report::{Phase, StreamReport, TableReport, Totals},
 };
 use millrace_schedule::{Durability, Ledger, TableEntry};

@@ -3,10 +3,10 @@
 use std::{path::Path, sync::Arc};
 
 use millrace_kafka::{Clients, Reading};
-use millrace_model::report::Preflight;
 use millrace_model::{
     Fault, Id, Result, Secrets, UrlKind,
     definitions::{DdlRules, Destination, Mode},
+    report::Preflight,
 };
 use millrace_postgres::{Endpoint, Server, Target};
 use millrace_publish::Author;

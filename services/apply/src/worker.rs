@@ -3,8 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::OptionFuture;
-use millrace_model::definitions::{Ddl, DdlRules};
-use millrace_model::{Fault, Result, Severity, definitions::LoadMode, report::StreamReport};
+use millrace_model::{
+    Fault, Result, Severity,
+    definitions::{Ddl, DdlRules, LoadMode},
+    report::StreamReport,
+};
 use millrace_queue::{Queues, complete};
 use millrace_schedule::Terms;
 use millrace_store::{Lease, Node};

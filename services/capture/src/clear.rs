@@ -54,6 +54,10 @@ pub(crate) async fn finish(capture: &Capture) -> Result<()> {
 }
 
 async fn uninstall(capture: &Capture, source: &mut Source, streams: &[Id]) -> Result<Option<String>> {
+    // A site whose subscription is defined again sends once more whatever it has no verdict on.
+    for (copy, received) in source.upload_counts().await? {
+        capture.node.store.record_upload(&copy, received, None).await?;
+    }
     let mut notes = Vec::new();
     // After a switchover, the way back may be wanted.
     let is_switched_over =

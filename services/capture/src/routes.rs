@@ -5,11 +5,13 @@
 //! Where there are event triggers, they tell the router of each table that a command brings or takes
 //! away, and looking finds only what they had to leave undone.
 
-use std::collections::BTreeSet;
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{collections::BTreeSet, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use millrace_model::report::{SubscriptionFinding, Wish};
-use millrace_model::{Code, Result, Route, Signal, printable, schema::SequenceValues};
+use millrace_model::{
+    Code, Result, Route, Signal, printable,
+    report::{SubscriptionFinding, Wish},
+    schema::SequenceValues,
+};
 use millrace_postgres::source::{Layout, Source, Step};
 use millrace_store::{CapturePlan, MatchedRules, Plan, Save};
 

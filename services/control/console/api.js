@@ -28,6 +28,15 @@ function exact(_key, value, context) {
   return isRounded ? (context?.source ?? value) : value;
 }
 
+/** The control service serves the console's files without asking its store. */
+async function whySilent() {
+  const probe = fetch("./", { method: "HEAD", cache: "no-store", signal: AbortSignal.timeout(2000) });
+  return probe.then(
+    () => "Millrace runs, but its store does not answer in time. For `mirror`, the store is in the target database.",
+    () => "Millrace does not answer. Check that its control service runs.",
+  );
+}
+
 /**
  * @template T
  * @param {string} route
@@ -36,8 +45,8 @@ function exact(_key, value, context) {
  */
 async function call(route, options) {
   const headers = { ...authorization(), From: "console", "Content-Type": "application/json", ...options.headers };
-  const reply = await fetch(`v1/${route}`, { ...options, headers, cache: "no-store" }).catch(() => {
-    throw new Refusal(0, "Millrace does not answer. Check that its control service runs.");
+  const reply = await fetch(`v1/${route}`, { ...options, headers, cache: "no-store" }).catch(async () => {
+    throw new Refusal(0, await whySilent());
   });
   const text = await reply.text();
   if (reply.ok) return { body: JSON.parse(text, exact), tag: reply.headers.get("ETag") };
@@ -111,11 +120,13 @@ export async function poll(signal, pause, look) {
     try {
       await look();
       notice.hidden ||= hasFailed;
+      if (hasFailed && document.title.startsWith("The state is not known")) document.title = "Millrace";
       hasFailed = false;
     } catch (error) {
       if (signal.aborted) return;
       notice.textContent = `${error instanceof Error ? error.message : error} What is shown may be out of date.`;
       [notice.hidden, hasFailed] = [false, true];
+      document.title = "The state is not known · Millrace";
     }
     await new Promise((resolve) => setTimeout(resolve, document.hidden ? Math.max(pause, 10_000) : pause));
   }

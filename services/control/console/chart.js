@@ -39,7 +39,11 @@ export function chart(title, samples, series, say) {
   });
   const grid = [0, HEIGHT / 2, HEIGHT].map((y) => h("line", { x1: 0, x2: WIDTH, y1: y, y2: y }));
   const latest = samples.findLast((sample) => series[0][1](sample) !== null);
-  const legend = latest && words(latest).map((text, layer) => h("span", { class: `key series${layer}` }, text));
+  const isCurrent = latest === samples.at(-1) && Date.now() - to < 3000 * (latest?.seconds ?? 0) + 10_000;
+  const legend = latest && [
+    !isCurrent && h("small", {}, `last at ${time(latest.at)}:`),
+    words(latest).map((text, layer) => h("span", { class: `key series${layer}` }, text)),
+  ];
   const picture = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img", "aria-label": title };
   const scale = [top, top / 2, 0].map((value) => h("span", {}, value ? say(value) : "0"));
   return h(

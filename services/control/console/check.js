@@ -2,17 +2,17 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { notice, Outcome, panel, quiet } from "./parts.js";
+import { time } from "./format.js";
+import { findingNotice, notice, Outcome, panel, quiet } from "./parts.js";
 
 /** @type {Page} */
 export function checkPage(signal) {
   const outcome = new Outcome();
   const check = async () => {
-    /** @type {{findings: string[]}} */
+    /** @type {{findings: Finding[]}} */
     const { findings } = await get("check", {}, signal);
-    return findings.length
-      ? findings.map((finding) => notice("warn", finding))
-      : notice("good", "There are no findings.");
+    const shown = findings.length ? findings.map(findingNotice) : notice("good", "There are no findings.");
+    return [shown, quiet(`As of ${time(Date.now())}.`)];
   };
   outcome.run("Checking", check);
   const purpose = quiet("Holds the definitions against the real databases and queues.");

@@ -14,6 +14,7 @@ const KINDS = {
   row_missing: "the row is missing",
   row_changed: "another member has changed the row",
   unique_clash: "another row has its unique value",
+  parent_missing: "another member has taken its parent away",
 };
 
 /**

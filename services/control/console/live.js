@@ -43,7 +43,8 @@ export function livePage(signal) {
         /** @type {LogPage} */
         const page = await get("log", query, own);
         [after, shown] = [page.next, page.transactions.toReversed().concat(shown).slice(0, MOST_SHOWN)];
-        if (!frozen.checked) show(list, shown.length ? shown.map(transactionView) : quiet("Nothing has passed yet."));
+        const nothing = asked.table ? "No recent transaction has changed that table." : "Nothing has passed yet.";
+        if (!frozen.checked) show(list, shown.length ? shown.map(transactionView) : quiet(nothing));
       } catch (error) {
         if (!(error instanceof Refusal && error.status >= 400 && error.status < 500)) throw error;
         show(list, notice("warn", error.message));

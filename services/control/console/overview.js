@@ -3,18 +3,21 @@
 import { get, poll } from "./api.js";
 import { h, show } from "./dom.js";
 import { count, counted, duration, nameOf, size } from "./format.js";
-import { badge, linkTo, notice, panel, progress, prose, toneOf } from "./parts.js";
+import { badge, linkTo, panel, progress, prose, toneOf } from "./parts.js";
 
 /** @param {Status} status */
-function verdict({ streams, alerts }) {
+function verdict({ streams, alerts, removing }) {
   const toned = (/** @type {string} */ tone) => streams.filter((stream) => toneOf(stream.state) === tone).length;
   const some = (/** @type {number} */ number) => `${number} of ${counted(streams.length, "stream")}`;
-  if (streams.length === 0) return ["plain", "Nothing is replicated yet"];
+  if (streams.length === 0 && removing.length === 0) return ["plain", "Nothing is replicated yet"];
   if (toned("bad")) return ["bad", `${some(toned("bad"))} ${toned("bad") === 1 ? "needs" : "need"} you`];
   if (toned("warn")) return ["warn", `${some(toned("warn"))} not delivering`];
   if (alerts.some(isThreshold)) return ["warn", `${counted(alerts.filter(isThreshold).length, "alert")} to look at`];
+  if (removing.length) return ["warn", `${counted(removing.length, "removal")} not finished`];
   if (toned("busy")) return ["busy", `${some(toned("busy"))} starting or loading`];
   const warnings = streams.flatMap((stream) => stream.warnings).length;
+  const lacking = streams.filter((stream) => !stream.complete).length;
+  if (lacking) return ["warn", `${some(lacking)} with an incomplete copy`];
   if (warnings) return ["warn", `${counted(streams.length, "stream")} live, with ${counted(warnings, "warning")}`];
   return ["good", `All is well: ${counted(streams.length, "stream")} live`];
 }
@@ -26,7 +29,7 @@ function verdict({ streams, alerts }) {
 const isThreshold = (alert) => alert.alert !== "stopped";
 
 /** @param {Status} status */
-function concerns({ streams, alerts }) {
+function concerns({ streams, alerts, removing }) {
   const gravity = (/** @type {Stream} */ stream) => (toneOf(stream.state) === "bad" ? 0 : 1);
   const ofStreams = streams
     .toSorted((one, other) => gravity(one) - gravity(other))
@@ -37,7 +40,11 @@ function concerns({ streams, alerts }) {
     });
   const warned = (/** @type {Stream} */ stream) =>
     stream.warnings.slice(-3).map((warning) => h("li", {}, linkTo(stream), ": ", prose(warning)));
-  return [ofStreams, alerts.filter(isThreshold).map((alert) => h("li", {}, prose(alert.message))), streams.map(warned)];
+  const others = [
+    ...removing.map((line) => `Removing ${line}`),
+    ...alerts.filter(isThreshold).map((alert) => alert.message),
+  ];
+  return [ofStreams, others.map((text) => h("li", {}, prose(text))), streams.map(warned)];
 }
 
 /**
@@ -109,7 +116,6 @@ export function overviewPage(signal) {
       page,
       h("section", { class: `verdict ${tone}` }, h("h1", {}, headline), h("ul", {}, concerns(status), first)),
       status.streams.length > 0 && panel("Topology", topology(status, definitions)),
-      status.removing.map((line) => notice("busy", `Removing ${line}`)),
     );
   });
   return page;

@@ -10,6 +10,7 @@ const TONES = {
   starting: "busy",
   retrying: "warn",
   paused: "warn",
+  incomplete: "warn",
   stopped: "bad",
   lost: "bad",
 };
@@ -35,6 +36,12 @@ export const prose = (text) =>
  * @param {string} text
  */
 export const notice = (tone, text) => h("p", { class: `notice ${tone}` }, prose(text));
+
+const SEVERITIES = { note: "plain", warning: "warn", error: "bad" };
+
+/** @param {Finding} finding */
+export const findingNotice = ({ severity, code, message }) =>
+  h("p", { class: `notice ${SEVERITIES[severity]}` }, prose(message), " ", h("small", {}, `[${code}]`));
 
 /** @param {string} text */
 export const quiet = (text) => h("p", { class: "quiet" }, text);
@@ -125,6 +132,11 @@ export class Outcome {
     if (cleared.aborted) return;
     show(this.element, result);
     this.#running = null;
+  }
+
+  /** Takes away a result that no longer holds. Work that is under way goes on. */
+  expire() {
+    if (!this.#running) show(this.element);
   }
 
   /** Takes away what is shown. Work that is under way will show nothing, and holds up no other. */

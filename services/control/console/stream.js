@@ -10,6 +10,7 @@ import { transactionView } from "./live.js";
 import {
   badge,
   field,
+  findingNotice,
   notice,
   Outcome,
   options,
@@ -22,6 +23,25 @@ import {
   withdrawQuestion,
 } from "./parts.js";
 
+const isLacking = (/** @type {Stream} */ stream) => stream.state === "live" && !stream.complete;
+
+/**
+ * The order is taken at once, and its effect shows only when the stream has tried again.
+ * @param {string} name
+ * @param {number | null} sequence
+ */
+async function afterForcing(name, sequence) {
+  for (let tries = 0; tries < 60; tries++) {
+    /** @type {Status} */
+    const { streams } = await get("status");
+    const stream = streams.find((own) => nameOf(own) === name);
+    if (stream?.blocked_sequence === sequence) return notice("bad", `Forcing has not helped: ${stream.error}`);
+    if (!stream || stream.sequence >= (sequence ?? 0)) return notice("good", `Transaction ${sequence} is applied.`);
+    await new Promise((resolve) => setTimeout(resolve, 500));
+  }
+  return notice("plain", `Transaction ${sequence} is still being applied.`);
+}
+
 /**
  * @param {Stream} stream
  * @param {Outcome} outcome
@@ -32,6 +52,7 @@ function actions(stream, outcome) {
   const order = (label, route, more = {}, question) => {
     const work = async () => {
       const { detail } = await command(route, { stream: name, ...more });
+      if (more.force) return afterForcing(name, sequence);
       return detail && notice("plain", detail);
     };
     return outcome.button(label, work, question);
@@ -39,12 +60,8 @@ function actions(stream, outcome) {
   return [
     ["paused", "stopped"].includes(stream.state) && order("Resume", "resume"),
     sequence !== null && [
-      order(
-        "Force it",
-        "resume",
-        { force: true, sequence },
-        `Apply transaction ${sequence}, making its rows as at the source?`,
-      ),
+      stream.can_force &&
+        order("Force it", "resume", { force: true, sequence }, `Force transaction ${sequence}, as the error says?`),
       order("Skip it", "skip", { sequence }, `Pass over all of transaction ${sequence}? The copy will lack it.`),
     ],
     stream.state !== "paused" && order("Pause", "pause"),
@@ -61,7 +78,8 @@ function standing(stream, outcome, blocking) {
   const facts = [
     ["Source", stream.source],
     ["Lag", duration(stream.lag_seconds)],
-    ["Delivered", `${count(stream.sequence)} of ${count(stream.routed_sequence)}`],
+    ["Delivered", `${count(Math.max(stream.sequence - stream.skipped, 0))} of ${count(stream.routed_sequence)}`],
+    ...(stream.skipped > 0 ? [["Skipped", count(stream.skipped)]] : []),
     ["Backlog", size(stream.backlog_bytes)],
     ["Position", stream.position],
     ...(stream.mailbox
@@ -74,8 +92,8 @@ function standing(stream, outcome, blocking) {
   const why = stream.error ?? (stream.waiting_for && `It waits for ${stream.waiting_for}.`);
   return h(
     "section",
-    { class: `verdict ${toneOf(stream.state)}` },
-    h("h1", { class: "row" }, nameOf(stream), badge(stream.state)),
+    { class: `verdict ${isLacking(stream) ? "warn" : toneOf(stream.state)}` },
+    h("h1", { class: "row" }, nameOf(stream), badge(stream.state), isLacking(stream) && badge("incomplete")),
     h("dl", { class: "row facts" }, facts),
     h("div", {}, why && h("p", {}, prose(why)), stream.load && progress(stream.load), blocking),
     h("div", { class: "row" }, actions(stream, outcome)),
@@ -136,6 +154,8 @@ export function streamPage(signal, name) {
   /** @type {Map<number | null, () => Child>} */
   let blocking = new Map();
   const details = h("div", { class: "page" });
+  const comparing = new Outcome();
+  let wasComplete = false;
   let known = new AbortController();
   poll(signal, 1000, async () => {
     /** @type {Status} */
@@ -161,15 +181,18 @@ export function streamPage(signal, name) {
         .catch(failed)
         .then((view) => views.set(sequence, view));
     }
-    document.title = `${name} is ${stream.state} · Millrace`;
-    const warnings = stream.warnings.map((warning) => notice("warn", warning));
+    document.title = `${name} is ${isLacking(stream) ? "incomplete" : stream.state} · Millrace`;
+    // A verdict on the copy says nothing of it once it has stopped or been loaded again.
+    if (wasComplete && !stream.complete && stream.state !== "live") comparing.expire();
+    wasComplete = stream.complete;
+    const warnings = stream.findings.map(findingNotice);
     show(top, standing(stream, outcome, blocking.get(sequence)?.()), warnings);
     const byUrgency = stream.tables.toSorted((a, b) => Number(a.state === "live") - Number(b.state === "live"));
     const rows = byUrgency.map((own) => [own.table, badge(own.state)]);
     show(tables, table(["Table", "State"], rows, "It does not know its tables yet."));
     if (!details.firstChild) {
       const shown = AbortSignal.any([signal, known.signal]);
-      const halves = h("div", { class: "halves" }, panel("Tables", tables), comparePanel(name));
+      const halves = h("div", { class: "halves" }, panel("Tables", tables), comparePanel(name, comparing));
       show(details, charts(shown, name), halves, panel("Conflicts", conflictsTable(shown, name)));
     }
   });

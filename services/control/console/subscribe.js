@@ -202,7 +202,7 @@ function form({ sources = {}, destinations = {} }, signal) {
   );
   const onsubmit = (/** @type {Event} */ event) => {
     event.preventDefault();
-    outcome.run("Examining the source", async () => {
+    outcome.run("Examining both ends", async () => {
       const reviewed = await review(name.value, source.chosen(), destination.chosen(), tables.chosen());
       const create = async () => {
         // An edit could not call it back any more, and would hide how it has gone.

@@ -21,13 +21,23 @@ interface LoadProgress {
   seconds_left: number | null;
 }
 
+interface Finding {
+  code: string;
+  severity: "note" | "warning" | "error";
+  message: string;
+}
+
 interface Stream {
   subscription: string;
   destination: string;
   source: string;
   state: string;
   sequence: number;
+  skipped: number;
   routed_sequence: number;
+  can_force: boolean;
+  complete: boolean;
+  findings: Finding[];
   blocked_sequence: number | null;
   position: string;
   lag_seconds: number | null;
@@ -81,6 +91,11 @@ interface Job {
   state: string;
   detail: string | null;
   total?: number;
+  schema?: { object: string; difference: string }[];
+  mended?: unknown[];
+  unmended?: { table: string }[];
+  not_compared?: { table: string; reason: string }[];
+  findings?: Finding[];
   differences?: { table: string; op: string; key: Row; source: Row | null; destination: Row | null }[];
 }
 

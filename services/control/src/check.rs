@@ -1,18 +1,15 @@
 //! `check`: holds the definitions against the sources, the destinations and the queues; and tries one out.
 
 use futures_util::future::try_join_all;
-use millrace_model::api::CheckQuery;
-use millrace_model::report::Preflight;
 use millrace_model::{
     Code, Finding,
-    api::{Checked, Probe, Probed, State},
+    api::{CheckQuery, Checked, Probe, Probed, State},
     definitions::Definitions,
-    report::{About, DestinationInquiry, Inquiry, Inspection, Wish},
+    report::{About, DestinationInquiry, Inquiry, Inspection, Preflight, Wish},
 };
 use millrace_store::{Service, StreamPlan};
 
-use crate::preflight::unanswered;
-use crate::{Control, Error, define::current_capture};
+use crate::{Control, Error, define::current_capture, preflight::unanswered};
 
 impl Control {
     async fn check_stream(&self, stream: &StreamPlan) -> Result<Vec<Finding>, Error> {

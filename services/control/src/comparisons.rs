@@ -1,22 +1,20 @@
 //! `diff`, `repair`, and loads of some rows into a database.
 
-use millrace_model::compare::{Compared, Scope};
 use millrace_model::{
     Code,
     api::{Diff, Repair, State},
-    compare::{Comparison, End},
+    compare::{Compared, Comparison, End, Scope},
 };
 use millrace_store::{Edit, Overview};
 use uuid::Uuid;
 
-use crate::commands::ask_marker;
-use crate::verdict::Verdict;
 use crate::{
     Control, Error,
-    commands::{finish, order},
+    commands::{ask_marker, finish, order},
     goal::Goal,
     peers,
     status::View,
+    verdict::Verdict,
 };
 
 const MOST_WAITING: usize = 8;

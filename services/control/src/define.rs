@@ -3,23 +3,22 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
-use millrace_model::report::Preflight;
 use millrace_model::{
     Id, Installation,
     api::{DefineOptions, Defined},
     definitions::{Definitions, Difference, Kind},
-    report::{Inquiry, Inspection, LoadAction, LoadOrder, Wish},
+    report::{Inquiry, Inspection, LoadAction, LoadOrder, Preflight, Wish},
     switchover::Switchover,
 };
 use millrace_rules::without_key;
 use millrace_store::{CapturePlan, Edit, Overview, Plan, Service, StreamPlan};
 use uuid::Uuid;
 
-use crate::preflight::preflights;
 use crate::{
     Control, Error,
     due::{Due, due_streams, group_streams, leaving},
     goal::Goal,
+    preflight::preflights,
 };
 
 impl Control {

@@ -10,13 +10,13 @@ use millrace_model::{
 use millrace_store::Overview;
 use uuid::Uuid;
 
-use crate::verdict::Verdict;
 use crate::{
     Control, Error,
     commands::catching_up,
     goal::{Goal, Standing, described},
     status::View,
     switchover,
+    verdict::Verdict,
 };
 
 const FIRST_PAUSE: Pause = Pause::from_millis(10, 100);

@@ -1,18 +1,16 @@
 //! Sums up what capture, router and apply say about a stream.
 
-use millrace_model::report::{Delivered, SubscriptionFinding};
 use millrace_model::{
     Backlog, Code, Fault, Finding, Severity,
     api::{HeldStatus, SourceStatus, State, Status, StreamStatus, TableStatus},
     definitions::Size,
     hold::Held,
-    report::{Phase, Routed, RouterReport, SourceReport, StreamReport, TableReport},
+    report::{Delivered, Phase, Routed, RouterReport, SourceReport, StreamReport, SubscriptionFinding, TableReport},
     site::MailboxStatus,
 };
 use millrace_store::{CapturePlan, Overview, StreamPlan, WorkerState};
 
-use crate::verdict::Verdict;
-use crate::{Control, Error};
+use crate::{Control, Error, verdict::Verdict};
 
 /// All that is known of one stream.
 pub(crate) struct View<'a> {

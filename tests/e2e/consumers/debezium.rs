@@ -10,6 +10,17 @@ use crate::private_server;
 
 static CONNECT: LazyLock<Server> = LazyLock::new(|| Server::start("debezium", &[&KAFKA.0.port.to_string()]));
 
+/// Debezium knows PostGIS's and pgvector's types by their names, so types that keep the same text stand in for them.
+const EXTENSIONS: &str = r"
+    SELECT format('CREATE TYPE %1$s;
+        CREATE FUNCTION %1$s_in(cstring) RETURNS %1$s LANGUAGE internal IMMUTABLE STRICT AS ''textin'';
+        CREATE FUNCTION %1$s_out(%1$s) RETURNS cstring LANGUAGE internal IMMUTABLE STRICT AS ''textout'';
+        CREATE TYPE %1$s (INPUT = %1$s_in, OUTPUT = %1$s_out, LIKE = text)', name)
+    FROM unnest('{geometry,geography,vector,halfvec,sparsevec}'::text[]) name \gexec
+    CREATE TABLE m_extensions (id int PRIMARY KEY, g geometry, gy geography, v vector, h halfvec, s sparsevec);
+    INSERT INTO m_extensions VALUES (1, '0101000000000000000000F03F0000000000000040',
+        '0101000020E6100000000000000000F03F0000000000000040', '[1,2.5,1e-05]', '[0.1,2]', '{1:1.5,3:2}/5');";
+
 fn publish(source: &Database, name: &str) {
     source.sql(&format!("SELECT 'CREATE PUBLICATION {name} FOR TABLE ' || string_agg(quote_ident(tablename), ', ') FROM pg_tables WHERE schemaname = 'public' \\gexec"));
 }
@@ -89,7 +100,8 @@ fn the_output_equals_debeziums_field_by_field() {
         (flat.clone(), "flatten = true, decimals = 'double'"),
         (with(flat), "flatten = true, decimals = 'double', schemas = false"),
     ];
-    let mut pair = Pair::on(&private_server(), &format!("{TYPES} ALTER TABLE h_keyless REPLICA IDENTITY FULL"));
+    let mut pair =
+        Pair::on(&private_server(), &format!("{TYPES} {EXTENSIONS} ALTER TABLE h_keyless REPLICA IDENTITY FULL"));
     let (mut text, mut connectors) = (format!("sources.shop.url = '{}'\n", pair.source.url()), Vec::new());
     for (n, (config, keys)) in variants.iter().enumerate() {
         publish(&pair.source, &format!("theirs{n}"));
@@ -103,6 +115,7 @@ fn the_output_equals_debeziums_field_by_field() {
     }
     pair.millrace.serve(&pair.target, &text, &[]);
     pair.millrace.wait();
+    pair.source.sql("INSERT INTO m_extensions SELECT 2, g, gy, v, h, s FROM m_extensions");
     pair.source.sql(CHANGES);
     pair.millrace.wait();
 

@@ -176,3 +176,56 @@ fn what_no_rule_can_settle_stops_with_a_remedy_and_can_be_mended() {
     group.converges();
     assert_eq!(eu.sql("SELECT name FROM person WHERE id = 2"), "unseen");
 }
+
+const FAMILY: &str = "CREATE TABLE parent (id int PRIMARY KEY, code text UNIQUE);
+    CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent ON DELETE CASCADE DEFERRABLE, note text);
+    CREATE TABLE toy (id int PRIMARY KEY, child int REFERENCES child, code text REFERENCES parent (code));
+    INSERT INTO parent SELECT n, n FROM generate_series(1, 6) n; INSERT INTO child VALUES (3, 3), (6, 6);";
+
+#[test]
+fn a_row_that_loses_its_parent_is_removed_everywhere_and_kept_in_the_record() {
+    let group = Group::live(3, FAMILY, "");
+    group.concurrently(&[
+        (0, "DELETE FROM parent WHERE id IN (1, 3); UPDATE parent SET code = 'new' WHERE id = 2; INSERT INTO parent VALUES (20, 'x'); INSERT INTO child VALUES (20, 20)"),
+        (1, "INSERT INTO child VALUES (1, 1, 'orphan'), (4, 4, 'stays'); INSERT INTO toy VALUES (1, 1, NULL), (2, 4, '2'), (4, 4, '4');
+             UPDATE child SET note = 'revived' WHERE id = 3; INSERT INTO parent VALUES (21, 'x');
+             BEGIN; SET CONSTRAINTS ALL DEFERRED; INSERT INTO child SELECT n, 30 FROM generate_series(100, 30099) n; INSERT INTO parent VALUES (30); COMMIT"),
+    ]);
+    let ids = "SELECT array_agg(id ORDER BY id) FROM child WHERE id < 100; SELECT count(*) FROM child WHERE id >= 100; SELECT array_agg(id) FROM toy";
+    assert_eq!(group.members[2].sql(ids), "{4,6}\n30000\n{4}");
+    group.members[0].sql("ALTER TABLE child ADD FOREIGN KEY (parent) REFERENCES parent; ALTER TABLE toy ADD FOREIGN KEY (child) REFERENCES child");
+    let conflicts = group.millrace.conflicts();
+    let losing = |own: &Value| own[if own["incoming_wins"] == true { "local" } else { "incoming" }].clone();
+    let orphans: Vec<Value> = conflicts.iter().filter(|own| own["kind"] == "parent_missing").map(losing).collect();
+    for row in [json!({"id": 1, "parent": 1, "note": "orphan"}), json!({"id": 1, "child": 1, "code": null})] {
+        assert!(orphans.contains(&row), "{orphans:?}");
+    }
+}
+
+#[test]
+fn rows_that_were_orphans_at_their_writer_stay_and_an_orphan_without_a_key_stops_the_stream() {
+    let group = Group::live(2, &format!("{FAMILY} CREATE TABLE remark (parent int REFERENCES parent)"), "");
+    group.members[0].sql("SET session_replication_role = replica; INSERT INTO child VALUES (9, 9)");
+    group.converges();
+    assert_eq!(group.members[1].sql("SELECT count(*) FROM child WHERE id = 9"), "1");
+
+    group.millrace.ok(&["pause", "world"]);
+    group.members[0].sql("DELETE FROM parent WHERE id = 1");
+    group.members[1].sql("INSERT INTO remark VALUES (1)");
+    group.millrace.ok(&["resume", "world"]);
+    group.millrace.try_wait(&[]).expect(1, &["public.remark", "without its parent"]);
+}
+
+#[test]
+fn of_two_rows_with_one_deferrable_unique_value_the_later_stays() {
+    let setup = "CREATE TABLE seat (id int PRIMARY KEY, place int UNIQUE DEFERRABLE); INSERT INTO seat VALUES (1, 1), (2, 2), (3, NULL)";
+    let group = Group::live(2, setup, "");
+    group.concurrently(&[
+        (0, "INSERT INTO seat VALUES (10, 5), (11, NULL); UPDATE seat SET place = 3 - place WHERE id < 3"),
+        (1, "INSERT INTO seat VALUES (20, 5)"),
+    ]);
+    assert_eq!(group.members[0].sql("TABLE seat ORDER BY id"), "1|2\n2|1\n3|\n11|\n20|5");
+    let clash = recorded(&group, "world", 10);
+    assert_eq!(clash["kind"], "unique_clash");
+    assert!([&clash["local"], &clash["incoming"]].contains(&&json!({"id": 10, "place": 5})), "{clash}");
+}

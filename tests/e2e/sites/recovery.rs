@@ -46,3 +46,18 @@ fn a_subscription_under_a_new_name_takes_over_the_sites_and_their_unsent_changes
     assert_eq!(field.office.sql("SELECT count(*) FROM expense WHERE amount = 5"), "2");
     assert_eq!(field.site(1)["stream"], "reps/rep-1");
 }
+
+#[test]
+fn an_upload_whose_verdict_has_not_come_back_is_not_applied_again_after_remove_and_define() {
+    let field = Field::live("", "");
+    field.at(1).sql("INSERT INTO expense (rep_id, amount) VALUES (1, '5.00')");
+    field.sync(1);
+    field.millrace.wait();
+    assert_eq!(field.office.sql("WITH gone AS (DELETE FROM expense WHERE amount = 5 RETURNING 1) TABLE gone"), "1");
+    field.millrace.ok(&["remove", "field"]);
+    field.millrace.define(&field.definitions(""), &[]).expect(0, &[]);
+    field.millrace.wait();
+    field.at(1).sql("INSERT INTO expense (rep_id, amount) VALUES (1, '6.00')");
+    field.until_equal(1);
+    assert_eq!(field.office.sql("SELECT amount FROM expense WHERE amount IN (5, 6)"), "6.00");
+}

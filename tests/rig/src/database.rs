@@ -35,6 +35,12 @@ impl Postgres {
         Self(Arc::new(Server::start("postgres", settings)))
     }
 
+    /// It has that locale, whichever the machine has.
+    pub fn with_locale(name: &str) -> Self {
+        let folder = crate::provide(&["locale", name]);
+        Self(Arc::new(Server::start_with("postgres", &["fsync=off"], &[("LOCPATH", folder.to_str().unwrap())])))
+    }
+
     /// Whatever `PG` says. It is still driven by that version's programs.
     pub fn of_version(major: &str, settings: &[&str]) -> Self {
         Self(Arc::new(Server::start_with("postgres", settings, &[("PG", major)])))

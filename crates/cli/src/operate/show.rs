@@ -1,8 +1,7 @@
 //! Answers as text.
 
-use millrace_model::api::State;
 use millrace_model::{
-    api::{Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, Status, StreamStatus},
+    api::{Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, State, Status, StreamStatus},
     audit::{Audit, AuditEntry, AuditEvent},
     definitions::Size,
     monitor::{History, Threshold},

@@ -8,9 +8,12 @@ use millrace_model::{
 };
 use num_bigint::BigInt;
 
+use super::{schemas, spatial::Spatial};
 use crate::{Type, array, json};
 
 const UNAVAILABLE: &[u8] = b"__debezium_unavailable_value";
+/// What Java's `UUID.nameUUIDFromBytes` makes of that.
+const UNAVAILABLE_UUID: &[u8] = b"b68a35a7-17ad-35b3-af2a-ae46edb4545a";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Coding {
@@ -43,7 +46,7 @@ pub(crate) enum Coding {
     /// With its number of fractional digits.
     ZonedTimestamp(usize),
     Interval,
-    Point,
+    Spatial(Spatial),
     Array(Box<Coding>),
 }
 
@@ -62,11 +65,11 @@ impl Coding {
             ("int8" | "oid", _) => Self::Integer("int64"),
             ("float4" | "float8", _) => Self::Float { single: kind.base.name == "float4" },
             ("numeric" | "money", Decimals::Double) => Self::DecimalAsDouble,
-            ("money", Decimals::String) => Self::DecimalAsString(2),
+            ("money", Decimals::String) => Self::DecimalAsString(kind.base.money_digits().into()),
             ("numeric", Decimals::String) => {
                 Self::DecimalAsString(kind.precision_and_scale().map_or(0, |(_, scale)| scale.max(0) as usize))
             }
-            ("money", _) => Self::Decimal(None, 2),
+            ("money", _) => Self::Decimal(None, kind.base.money_digits().into()),
             ("numeric", _) => kind
                 .precision_and_scale()
                 .map_or(Self::VariableDecimal, |(precision, scale)| Self::Decimal(Some(precision), scale)),
@@ -76,7 +79,8 @@ impl Coding {
             ("ltree", _) => Self::Text(Some("Ltree")),
             ("tsvector", _) => Self::Text(Some("Tsvector")),
             (
-                "text" | "varchar" | "bpchar" | "char" | "name" | "citext" | "inet" | "cidr" | "macaddr" | "macaddr8",
+                "text" | "varchar" | "bpchar" | "char" | "name" | "citext" | "inet" | "cidr" | "macaddr" | "macaddr8"
+                | "isbn",
                 _,
             ) => Self::Text(None),
             ("int4range" | "int8range" | "numrange" | "daterange" | "tsrange" | "tstzrange", _) => Self::Text(None),
@@ -88,8 +92,9 @@ impl Coding {
             ("timestamp", _) => Self::Timestamp { millis },
             ("timestamptz", _) => Self::ZonedTimestamp(usize::try_from(modifier).unwrap_or(6)),
             ("interval", _) => Self::Interval,
-            ("point", _) => Self::Point,
-            _ => return None,
+            // An array of boxes has a delimiter of its own, and Debezium has no form for it.
+            ("box", _) if kind.base.is_array => return None,
+            (name, _) => Self::Spatial(Spatial::of(name)?),
         };
         Some(if kind.base.is_array { Self::Array(element.into()) } else { element })
     }
@@ -98,16 +103,7 @@ impl Coding {
     pub(crate) fn schema(&self, optional: bool) -> String {
         let plain = |kind: &str| format!(r#""type":"{kind}","optional":{optional}"#);
         let named = |kind: &str, name: &str| format!(r#"{},"name":"io.debezium.{name}","version":1"#, plain(kind));
-        let structure = |fields: &[(&str, bool, &str)], name: &str, doc: &str| {
-            let fields: Vec<_> = fields
-                .iter()
-                .map(|(kind, optional, name)| format!(r#"{{"type":"{kind}","optional":{optional},"field":"{name}"}}"#))
-                .collect();
-            format!(
-                r#""type":"struct","fields":[{}],"optional":{optional},"name":"io.debezium.data.{name}","version":1,"doc":"{doc}""#,
-                fields.join(",")
-            )
-        };
+
         match self {
             Self::Boolean => plain("boolean"),
             Self::Integer(kind) => plain(kind),
@@ -130,11 +126,7 @@ impl Coding {
                     plain("bytes")
                 )
             }
-            Self::VariableDecimal => structure(
-                &[("int32", false, "scale"), ("bytes", false, "value")],
-                "VariableScaleDecimal",
-                "Variable scaled decimal",
-            ),
+            Self::VariableDecimal => schemas::variable_decimal(optional),
             Self::Date => named("int32", "time.Date"),
             Self::Time { millis: true } => named("int32", "time.Time"),
             Self::Time { .. } => named("int64", "time.MicroTime"),
@@ -143,11 +135,7 @@ impl Coding {
             Self::Timestamp { .. } => named("int64", "time.MicroTimestamp"),
             Self::ZonedTimestamp(_) => named("string", "time.ZonedTimestamp"),
             Self::Interval => named("int64", "time.MicroDuration"),
-            Self::Point => {
-                let fields =
-                    [("double", false, "x"), ("double", false, "y"), ("bytes", true, "wkb"), ("int32", true, "srid")];
-                structure(&fields, "geometry.Point", "Geometry (POINT)")
-            }
+            Self::Spatial(own) => own.schema(optional),
             Self::Array(element) => format!(
                 r#""type":"array","items":{{{}}},"optional":{optional}"#,
                 element.schema(!matches!(**element, Self::Enum(_)))
@@ -159,6 +147,7 @@ impl Coding {
     pub(crate) fn write_stand_in(&self, out: &mut Vec<u8>) -> Option<()> {
         match self {
             Self::Text(_) => self.write(b"", out),
+            Self::Spatial(own) => own.write(own.zero()?, out),
             Self::ZonedTimestamp(_) => Self::ZonedTimestamp(0).write(self.zero().as_bytes(), out),
             Self::DecimalAsString(scale) => self.write(format!("{:.scale$}", 0.0).as_bytes(), out),
             _ => self.write(self.zero().as_bytes(), out),
@@ -173,7 +162,7 @@ impl Coding {
             Self::Bytes => "\\x",
             Self::Date | Self::Timestamp { .. } | Self::ZonedTimestamp(_) => "1970-01-01",
             Self::Time { .. } | Self::ZonedTime | Self::Interval => "00:00:00",
-            Self::Point => "(0,0)",
+            Self::Spatial(own) => own.zero().unwrap_or_default(),
             _ => "0",
         }
     }
@@ -184,7 +173,10 @@ impl Coding {
             Self::Text(_) | Self::Enum(_) => json::string(UNAVAILABLE, out),
             Self::Bytes => json::base64(UNAVAILABLE, out),
             Self::Hstore => json::string(&[b"{\"", UNAVAILABLE, b"\":\"", UNAVAILABLE, b"\"}"].concat(), out),
-            Self::Array(element) if matches!(**element, Self::Integer(_)) => {
+            Self::Array(element) if **element == Self::Text(Some("Uuid")) => {
+                out.extend([b"[\"", UNAVAILABLE_UUID, b"\"]"].concat())
+            }
+            Self::Array(element) if matches!(**element, Self::Integer(_) | Self::Date) => {
                 out.extend(format!("{UNAVAILABLE:?}").replace(' ', "").bytes())
             }
             Self::Array(element) => {
@@ -246,17 +238,7 @@ impl Coding {
             },
             Self::ZonedTimestamp(digits) => json::string(zoned_timestamp(text()?, *digits)?.as_bytes(), out),
             Self::Interval => json::integer(interval(text()?)?.clamp(i64::MIN.into(), i64::MAX.into()), out),
-            Self::Point => {
-                let (x, y) = text()?.trim_matches(['(', ')']).split_once(',')?;
-                let [x, y]: [f64; 2] = [x.parse().ok()?, y.parse().ok()?];
-                for (name, value) in [("{\"x\":", x), (",\"y\":", y)] {
-                    out.extend(name.bytes());
-                    float(value, false, out);
-                }
-                out.extend(b",\"wkb\":");
-                json::base64(&[&[1, 1, 0, 0, 0][..], &x.to_le_bytes(), &y.to_le_bytes()].concat(), out);
-                out.extend(b",\"srid\":null}");
-            }
+            Self::Spatial(own) => own.write(text()?, out)?,
             Self::Array(element) => {
                 array::to_json(bytes, b',', out, &mut |value, out| element.write_or(value, b"null", out))?
             }
@@ -274,7 +256,7 @@ impl Coding {
 }
 
 /// As Java writes it.
-fn float(value: f64, single: bool, out: &mut Vec<u8>) {
+pub(super) fn float(value: f64, single: bool, out: &mut Vec<u8>) {
     if !value.is_finite() {
         return json::string(
             if value.is_nan() {

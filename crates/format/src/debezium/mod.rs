@@ -2,18 +2,38 @@
 
 mod coding;
 mod schemas;
+mod spatial;
 mod table;
 
 use std::{io::Write, sync::Arc};
 
 use foldhash::HashMap;
-use millrace_model::{Change, Header, Lsn, Op, Position, Result, Value, request::Notice};
+use millrace_model::{Change, Code, Finding, Header, Lsn, Op, Position, Result, Value, request::Notice};
 
-use crate::{Alteration, Author, Encoder, Heading, LoadHeading, Record, Records, Table, json};
+use self::coding::Coding;
+use crate::{Alteration, Author, ColumnForm, Encoder, Form, Heading, LoadHeading, Record, Records, Table, json};
+use millrace_model::definitions::Decimals;
 use table::Prepared;
 
 const VERSION: &str = concat!("millrace-", env!("CARGO_PKG_VERSION"));
 const MESSAGES: &str = "messages";
+
+/// One for each table with columns that this format has no field for.
+pub fn left_out_columns(form: &Form) -> Option<Finding> {
+    let cause = |column: &ColumnForm| match Coding::of(&column.kind, Decimals::default()) {
+        Some(_) => None,
+        None if column.generated => None,
+        None => Some(format!("{} ({})", column.name, column.kind.base.name)),
+    };
+    let columns: Vec<String> = form.columns.iter().filter_map(cause).collect();
+    (!columns.is_empty()).then(|| {
+        Code::ColumnLeftOut.finding(format!(
+            "the events of {} lack {}, since Debezium's format has no form for the type. Use the format `transaction`, or give a rule the `columns` that are wanted.",
+            form.table.name,
+            columns.join(", ")
+        ))
+    })
+}
 
 /// A topic of Debezium's own, with the schemas of its keys and values.
 struct Channel(Arc<str>, [String; 2]);

@@ -32,6 +32,18 @@ pub(crate) fn structure(fields: &[&str], optional: bool, name: &str) -> String {
     named(&fields.join(","), optional, name, "")
 }
 
+/// The members of the schema of one of Debezium's types for values.
+pub(crate) fn data_structure(fields: &[String], optional: bool, name: &str, version: u8, doc: &str) -> String {
+    format!(
+        r#""type":"struct","fields":[{}],"optional":{optional},"name":"io.debezium.data.{name}","version":{version},"doc":"{doc}""#,
+        fields.join(",")
+    )
+}
+
+pub(crate) fn variable_decimal(optional: bool) -> String {
+    data_structure(&[plain("scale:int32 value:bytes")], optional, "VariableScaleDecimal", 1, "Variable scaled decimal")
+}
+
 fn source_and_transaction() -> String {
     let marks =
         Coding::Enum("true,first,first_in_data_collection,last_in_data_collection,last,false,incremental".into());

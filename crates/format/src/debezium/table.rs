@@ -8,13 +8,14 @@ use millrace_model::{
 };
 
 use super::{coding::Coding, schemas};
-use crate::{ColumnForm, Table, json};
+use crate::{ColumnForm, Table, Type, json};
 
 struct Field {
     /// In the table's rows.
     index: usize,
     /// Its name as it stands before a value.
     label: Vec<u8>,
+    kind: Type,
     coding: Coding,
     schema: String,
     /// What is written for null.
@@ -61,10 +62,10 @@ impl Field {
         let coding = Coding::of(&column.kind, settings.decimals).filter(|_| !column.generated)?;
         let encoded = |text: &str| {
             let mut out = Vec::new();
-            coding.write(text.as_bytes(), &mut out).map(|()| out)
+            coding.write(&column.kind.shown(text.as_bytes()), &mut out).map(|()| out)
         };
         let may_have_default =
-            !matches!(coding, Coding::Array(_) | Coding::VariableDecimal | Coding::Point | Coding::Bytes);
+            !matches!(coding, Coding::Array(_) | Coding::VariableDecimal | Coding::Spatial(_) | Coding::Bytes);
         let default =
             column.default.as_ref().filter(|_| may_have_default).and_then(|it| encoded(&default_text(it, &coding)?));
         let shown_default = default
@@ -83,6 +84,7 @@ impl Field {
         Some(Self {
             index,
             label: format!("{name}:").into_bytes(),
+            kind: column.kind.clone(),
             coding,
             schema,
             absent: absent.unwrap_or(b"null".into()),
@@ -93,7 +95,7 @@ impl Field {
         json::separate(out);
         out.extend_from_slice(&self.label);
         match value {
-            Value::Text(text) => self.coding.write_or(text, &self.absent, out),
+            Value::Text(text) => self.coding.write_or(&self.kind.shown(text), &self.absent, out),
             Value::Null => out.extend_from_slice(&self.absent),
             Value::Unchanged => {
                 let mut own = Vec::new();

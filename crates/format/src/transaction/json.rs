@@ -1,5 +1,7 @@
 //! The syntax of the format `transaction`.
 
+use std::borrow::Cow;
+
 use millrace_model::{Change, Value};
 
 use super::{
@@ -33,7 +35,7 @@ fn row<'a>(
     table: &'a Table,
     values: Option<impl Iterator<Item = (usize, Value<'a>)>>,
     out: &mut Vec<u8>,
-) -> Vec<(&'a str, &'a [u8])> {
+) -> Vec<(&'a str, Cow<'a, [u8]>)> {
     let mut inexact = Vec::new();
     name(key, out);
     let Some(values) = values else {
@@ -46,8 +48,8 @@ fn row<'a>(
         .filter(|(column, value)| !column.generated && *value != Value::Unchanged)
     {
         name(&column.name, out);
-        match value.text() {
-            Some(text) => inexact.extend((!to_json(&column.kind, text, out)).then_some((column.name.as_str(), text))),
+        match value.text().map(|text| column.kind.shown(text)) {
+            Some(text) => inexact.extend((!to_json(&column.kind, &text, out)).then_some((column.name.as_str(), text))),
             None => out.extend(b"null"),
         }
     }
@@ -107,7 +109,7 @@ impl Syntax for JsonSyntax {
             out.push(b'{');
             for (column, text) in values {
                 name(column, out);
-                string(text, out);
+                string(&text, out);
             }
             out.push(b'}');
         }

@@ -90,6 +90,7 @@ pub struct ColumnEntry {
     pub kind: String,
     pub number: Option<i32>,
     pub fill: Option<String>,
+    pub fraction_digits: Option<u8>,
 }
 
 /// What a load or a schema change says of its table.

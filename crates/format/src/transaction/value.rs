@@ -3,10 +3,11 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::value::RawValue;
 
+use super::checked;
 use crate::{Sort, Type, array, json};
 
 /// PostgreSQL's arrays have no more.
-const MOST_DIMENSIONS: usize = 6;
+pub(super) const MOST_DIMENSIONS: usize = 6;
 
 /// As RFC 3339 has it, if it can.
 pub(super) fn timestamp(text: &[u8]) -> Option<Vec<u8>> {
@@ -71,21 +72,20 @@ fn read(kind: &Type, json: &str, dimensions: usize, is_whole: bool) -> Result<Op
     }
     let string =
         json.starts_with('"').then(|| serde_json::from_str::<String>(json).ok().filter(|text| !text.contains('\0')));
-    Ok(Some(match (kind.sort(), string) {
-        (Sort::Json, _) => json.into(),
+    let text = match (kind.sort(), string) {
+        (Sort::Json, _) => return Ok(Some(json.into())),
         (_, Some(None)) => return Err("text without NUL characters"),
         (Sort::Boolean, _) => if json.parse().map_err(|_| "true or false")? { "t" } else { "f" }.into(),
-        (Sort::Integer, text) => {
-            text.flatten().as_deref().unwrap_or(json).parse::<i64>().map_err(|_| "an integer")?.to_string()
-        }
+
         (Sort::Bytes, text) => format!(
             "\\x{}",
             hex::encode(text.flatten().and_then(|text| BASE64_STANDARD.decode(text).ok()).ok_or("base64")?)
         ),
-        (Sort::Timestamp, Some(Some(text))) => text.replacen('T', " ", 1).replacen('Z', "+00", 1),
+
         (_, Some(Some(text))) => text,
         (_, None) => json.into(),
-    }))
+    };
+    checked::scalar(kind, text).map(Some)
 }
 
 /// The type of a column that nobody has declared, by one of its values.

@@ -57,7 +57,9 @@ fn described(form: &Form) -> Vec<(&'static str, Json)> {
         );
         own.extend((!kind.is_built_in()).then(|| ("source_type".into(), json!(kind.base.name))));
         own.extend(kind.labels.as_ref().map(|labels| ("labels".into(), json!(labels))));
-        own.extend(fill.as_ref().map(|fill| ("fill".into(), json!(fill))));
+        own.extend(kind.base.fraction_digits.map(|digits| ("fraction_digits".into(), json!(digits))));
+        let fill = fill.as_ref().map(|fill| kind.shown(fill.as_bytes()));
+        own.extend(fill.map(|fill| ("fill".into(), json!(String::from_utf8_lossy(&fill)))));
         own
     };
     let columns: Vec<_> = form.columns.iter().filter(|column| !column.generated).map(column).collect();

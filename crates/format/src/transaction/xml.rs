@@ -103,7 +103,7 @@ fn row<'a>(element: &str, table: &Table, values: impl Iterator<Item = (usize, Va
             (Value::Text(text), Some(Sort::Timestamp)) if let Some(own) = timestamp(text) => {
                 content("column", &own, false, out)
             }
-            (Value::Text(text), _) => content("column", text, false, out),
+            (Value::Text(text), _) => content("column", &column.kind.shown(text), false, out),
         }
     }
     close(element, out);

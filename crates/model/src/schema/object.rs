@@ -228,9 +228,16 @@ pub struct BaseType {
     pub name: String,
     pub modifier: i32,
     pub is_array: bool,
+    /// Set for `money` whose currency has not the usual two.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction_digits: Option<u8>,
 }
 
 impl BaseType {
+    pub fn money_digits(&self) -> u8 {
+        self.fraction_digits.unwrap_or(crate::money::USUAL_DIGITS)
+    }
+
     /// Whether each of its values is one of the other's, too.
     pub fn widens_to(&self, other: &Self) -> bool {
         const TEXT: u32 = 25;

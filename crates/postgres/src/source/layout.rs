@@ -5,12 +5,11 @@ use std::{
     fmt,
 };
 
-use millrace_model::report::SubscriptionFinding;
 use millrace_model::{
     Code, Finding, Pattern, Result, Selection, TableRef,
     binding::BoundColumn,
     definitions::{Invalid, Kind, nearest},
-    report::Wish,
+    report::{SubscriptionFinding, Wish},
 };
 use millrace_rules::{bind, slice::Plans};
 use serde::Deserialize;

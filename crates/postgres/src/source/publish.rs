@@ -4,10 +4,9 @@ use millrace_model::{Result, Signal, TableName, printable, quote_identifier};
 use serde::{Deserialize, Serialize};
 
 use super::{Source, Step};
-use crate::connect::rows;
 use crate::{
     Explain,
-    connect::run,
+    connect::{rows, run},
     error::LOCK_NOT_AVAILABLE,
     sql::{LOCK_SCHEMA, literal},
 };

@@ -1,7 +1,11 @@
 //! What works at a source now, and may not later.
 
-use millrace_model::database::{Access, DatabaseFacts};
-use millrace_model::{Code, Finding, Result, TableName, TableRef, definitions::Mode, report::Wish};
+use millrace_model::{
+    Code, Finding, Result, TableName, TableRef,
+    database::{Access, DatabaseFacts},
+    definitions::Mode,
+    report::Wish,
+};
 use serde::Deserialize;
 
 use super::{Layout, Source, Step, teardown::OURS};

@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use millrace_model::compare::{Container, Digest};
 use millrace_model::{
     Fault, Lsn, Result, Selection, TableName,
-    compare::HashedAs,
+    compare::{Container, Digest, HashedAs},
     peer::Standing,
     schema::{Description, LoadedTable},
 };
@@ -16,11 +15,11 @@ use super::{
     reader::{UNLOCK, join_snapshot},
     schema::{self, MEANING},
 };
-use crate::error::DIVISION_BY_ZERO;
 use crate::{
     Explain,
     connect::{rows, run},
     digest,
+    error::DIVISION_BY_ZERO,
     sql::{oids, session_name},
 };
 

@@ -8,7 +8,7 @@ use super::{Outcome, Source, schema::drop_triggers_sql};
 use crate::{
     Explain, Server,
     connect::run,
-    sql::{DROP_SCHEMA_IF_EMPTY, LOCK_SCHEMA, end_sessions_before, literal},
+    sql::{DROP_SCHEMA_IF_EMPTY, LOCK_SCHEMA, end_sessions_before, from_json, literal},
 };
 
 /// Matches the name of any installation's objects, and finds it at the start of a load's slot.
@@ -52,6 +52,16 @@ impl Source {
         );
         run(&mut self.connection, &sql).await.doing("drop the publication and the signal table")?;
         self.drop_shared_objects(notes, may_return).await
+    }
+
+    /// How many changes each site's database has uploaded. It waits for uploads that are under way.
+    pub async fn upload_counts(&mut self) -> Result<Vec<(String, u64)>> {
+        const DOING: &str = "read the sites' upload counts";
+        if !self.scalar::<bool>("SELECT to_regclass('millrace.uploads') IS NOT NULL", DOING).await? {
+            return Ok(Vec::new());
+        }
+        let query = "SELECT coalesce(json_agg(json_build_array(copy, received)), '[]')::text FROM (TABLE millrace.uploads FOR UPDATE) own";
+        from_json(&self.scalar::<String>(query, DOING).await?).doing(DOING)
     }
 
     async fn drop_shared_objects(&mut self, notes: &mut Vec<String>, may_return: bool) -> Result<Outcome> {

@@ -7,10 +7,10 @@ use millrace_schedule::TableRows;
 use tokio_postgres::Statement;
 
 use super::{Target, schema::own_rows, write::rejection};
-use crate::extension::{enclosed, users_rows};
 use crate::{
     Explain,
     error::DbError,
+    extension::{enclosed, users_rows},
     sql::{column_list, list, literal},
 };
 

@@ -36,11 +36,11 @@ use std::{
 use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::future::join3;
-use millrace_model::report::Preflight;
 use millrace_model::{
     Change, Finding, Op, Position, Result, Shape, TableName, TableRef,
     compare::Comparison,
     definitions::OnConflict,
+    report::Preflight,
     schema::{Description, SchemaChange, SequenceValues},
 };
 use millrace_schedule::{

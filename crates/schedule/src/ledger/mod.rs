@@ -18,11 +18,10 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::report::Delivered;
 use millrace_model::{
     After, Cursor, Position, Shape, Signal, TableRef,
     definitions::{LoadMode, Mode},
-    report::{Counts, Phase},
+    report::{Counts, Delivered, Phase},
     schema::SequenceValues,
 };
 use serde::{Deserialize, Serialize};

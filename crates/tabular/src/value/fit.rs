@@ -2,7 +2,10 @@
 
 use std::borrow::Cow;
 
-use millrace_model::time::{DAY, parse_moment, parse_time, show_moment, show_time};
+use millrace_model::{
+    money,
+    time::{DAY, parse_moment, parse_time, show_moment, show_time},
+};
 
 use super::{Cell, Digits, Holds, Source};
 
@@ -19,7 +22,7 @@ fn number_text(source: Source, text: &str) -> Cow<'_, str> {
             "f" | "false" => "0".into(),
             _ => text.into(),
         },
-        Source::Money => text.replace(['$', ','], "").into(),
+        Source::Money(digits) => money::amounts(text, digits),
         _ => text.into(),
     }
 }
@@ -88,9 +91,15 @@ fn moment(text: &str, digits: Option<usize>) -> Fitted<'static> {
     }))
 }
 
-/// An offset of hours alone means nothing to SQLite's date functions.
 fn as_text(source: Source, text: &str) -> Cow<'_, str> {
-    if source == Source::Zoned && text.ends_with("+00") { format!("{text}:00").into() } else { text.into() }
+    match source {
+        // An offset of hours alone means nothing to SQLite's date functions.
+        Source::Zoned if text.ends_with("+00") => format!("{text}:00").into(),
+        Source::Money(digits) | Source::Amounts(digits) if digits != money::USUAL_DIGITS => {
+            money::amounts(text, digits)
+        }
+        _ => text.into(),
+    }
 }
 
 fn as_bytes(source: Source, text: &str) -> Cow<'_, [u8]> {
@@ -172,7 +181,7 @@ mod tests {
         let (tiny, affine) = (Holds::Integer { least: -128, most: 127 }, Holds::Anything { numeric: true });
         for (holds, source, text, wanted) in [
             (&cents, Source::Numeric, "-0012.500", Ok("-12.5")),
-            (&cents, Source::Money, "-$1,234.05", Ok("-1234.05")),
+            (&cents, Source::Money(2), "-$1,234.05", Ok("-1234.05")),
             (&cents, Source::Float, "5e-2", Ok("0.05")),
             (&cents, Source::Numeric, "0.001", Err(ROUNDED)),
             (&cents, Source::Numeric, "10000", Err(OUT_OF_RANGE)),

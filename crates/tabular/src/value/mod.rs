@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use millrace_model::schema::BaseType;
 
 use digits::Digits;
+use millrace_model::money;
 
 /// A value as a destination has it. Two are equal exactly if a column holds them alike.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +29,10 @@ pub enum Source {
     Integer,
     Float,
     Numeric,
-    Money,
+    /// With its fraction digits.
+    Money(u8),
+    /// An array of `money` that has not the usual fraction digits.
+    Amounts(u8),
     Bytes,
     /// `character(n)`, whose trailing spaces mean nothing.
     Padded,
@@ -86,7 +90,7 @@ impl Source {
             20 | 21 | 23 | 26 => Source::Integer,
             700 | 701 => Source::Float,
             1700 => Source::Numeric,
-            790 => Source::Money,
+            money::TYPE_ID => Source::Money(money::USUAL_DIGITS),
             17 => Source::Bytes,
             1042 => Source::Padded,
             1082 => Source::Date,
@@ -98,11 +102,16 @@ impl Source {
     }
 
     pub fn of(base: &BaseType) -> Self {
-        if base.is_array { Source::Text } else { Self::of_id(base.id) }
+        match (base.fraction_digits, base.is_array) {
+            (Some(digits), false) => Source::Money(digits),
+            (Some(digits), true) => Source::Amounts(digits),
+            (None, false) => Self::of_id(base.id),
+            (None, true) => Source::Text,
+        }
     }
 
     fn is_number(self) -> bool {
-        matches!(self, Source::Boolean | Source::Integer | Source::Float | Source::Numeric | Source::Money)
+        matches!(self, Source::Boolean | Source::Integer | Source::Float | Source::Numeric | Source::Money(_))
     }
 
     /// Text that the source takes for a destination's value.
@@ -112,6 +121,9 @@ impl Source {
             (Source::Boolean, Cell::Int(number @ (0 | 1))) => if *number == 1 { "t" } else { "f" }.into(),
             (Source::Bytes, Cell::Bytes(bytes)) => format!("\\x{}", hex::encode(bytes)),
             (Source::Zoned, Cell::Text(text)) if text.contains(' ') && !text.contains('+') => format!("{text}+00"),
+            (Source::Money(digits) | Source::Amounts(digits), _) if digits != money::USUAL_DIGITS => {
+                money::pinned_all(&cell.show(), digits)
+            }
             _ => cell.show(),
         })
     }

@@ -59,12 +59,19 @@ impl Tabular {
     }
 
     /// Only a load can bring the table in line with a change that no signal has told of.
-    fn check_announced(&self, shape: &Shape) -> Result<(), Box<Refusal>> {
+    /// A history that has a column for each value, as after a change by hand, need not wait for one.
+    async fn check_announced(&mut self, shape: &Arc<Shape>) -> Result<(), Box<Refusal>> {
         let form = self.forms.get(shape.table);
-        let is_planned = self.plans.get(&shape.table).is_some_and(|plan| *plan.shape == *shape);
+        let is_planned = self.plans.get(&shape.table).is_some_and(|plan| plan.shape == *shape);
         let follows = !self.stream.relayed && matches!(self.rule_of(form), Ddl::Apply | Ddl::Keep);
         if is_planned || !follows || form.is_none_or(|form| form.fits(shape)) {
             return Ok(());
+        }
+        if form.is_some_and(|form| !form.table.mode().is_copy()) {
+            match self.plan(shape).await {
+                Err(fault) if !fault.is_passing() => {}
+                planned => return Ok(planned.map(drop)?),
+            }
         }
         let fault = Fault::blocked(format!("{} has changed its form unannounced", shape.name), "");
         Err(Box::new(Refusal { fault, change: None, conflict: None, misfit: Some(shape.table) }))
@@ -79,7 +86,7 @@ impl Tabular {
         for run in runs(changes) {
             for table in &run.tables {
                 let change = Some(run.start + table.first_change);
-                self.check_announced(table.shape).map_err(|refusal| Refusal { change, ..*refusal })?;
+                self.check_announced(table.shape).await.map_err(|refusal| Refusal { change, ..*refusal })?;
             }
             settled.extend(at_offset(self.write_run(&run, on_conflict).await, run.start)?);
         }

@@ -4,13 +4,11 @@
 //! destination's has been opened. Tables that are to be mended stay there, and catch up afterwards.
 //! Mixed tables take no changes anyway, so for them the stream only has to have passed the snapshot.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use millrace_model::compare::{SchemaDifference, Scope, SourceSchema};
 use millrace_model::{
     Code, Conflict, Fault, Op, Position, Result, TableRef,
-    compare::{Ask, ComparedTable, Comparison},
+    compare::{Ask, ComparedTable, Comparison, SchemaDifference, Scope, SourceSchema},
     report::Phase,
     schema::{Kind, SchemaChange},
 };

@@ -44,10 +44,31 @@ impl Delivery<'_> {
         if self.ledger.table(table).is_none() {
             return Err(self.stop(piece, refused).await);
         }
+        let is_forced = self.stream.orders.force == Some(piece.header.sequence);
+        if self.needs_each_change(table) && !is_forced && !self.is_outdated(table) {
+            let fault = self.would_lose_changes(
+                refused.fault.cause,
+                "Give its table at the destination the columns that the source's has now",
+            );
+            return Err(self.stop(piece, Refused { fault, ..refused }).await);
+        }
         tracing::warn!("{}: {}, and is loaded again", self.stream.name(), refused.fault.cause);
         self.ledger.give_up(table, piece.header.position);
         self.rewind = true;
         self.commit().await
+    }
+
+    /// Whether it is a history or a procedure, to which a load cannot bring back the changes that it has missed.
+    pub(super) fn needs_each_change(&self, table: u32) -> bool {
+        self.ledger.terms.has_tables && self.ledger.table(table).is_some_and(|entry| !entry.table.mode().is_copy())
+    }
+
+    pub(super) fn would_lose_changes(&self, cause: String, remedy: &str) -> Fault {
+        let remedy = format!(
+            "{remedy}; or run `millrace resume {} --force` to load it again, without its changes from here up to that load.",
+            self.stream.name()
+        );
+        Fault { can_force: true, ..Fault::blocked(cause, remedy) }
     }
 
     /// The fault that stops the stream at this transaction, with what an operator can do about it.

@@ -73,6 +73,13 @@ impl Delivery<'_> {
     /// A table that is loading anyway, or whose rule has been changed since, is loaded instead.
     fn take_failure(&mut self, RuleFailure { table, cause, is_passing }: &RuleFailure, header: Header) -> Result<()> {
         let (id, mut altered) = (table.id, Altered::default());
+        let flows = self.ledger.table(id).is_some_and(|entry| entry.flows || entry.stage == Stage::Live);
+        let is_decided = matches!(self.consent(header.sequence), Consent::Forced | Consent::Skipped)
+            || !is_current(&self.stream.shaping, table);
+        if *is_passing && flows && self.needs_each_change(id) && !is_decided {
+            let cause = format!("the rule for {} cannot be followed: {cause}", table.name);
+            return Err(self.would_lose_changes(cause, "Change the rule with `millrace define`"));
+        }
         match self.ledger.table(id).map(|entry| &entry.stage) {
             None | Some(Stage::Aside | Stage::Lost) => {}
             Some(Stage::Live) if *is_passing || !is_current(&self.stream.shaping, table) => {

@@ -167,9 +167,12 @@ impl Delivery<'_> {
         })?;
         let (mut left, mut others) = (Vec::new(), Vec::new());
         for own in settled {
+            if own.conflict.contest.is_some() {
+                others.push(own);
+                continue;
+            }
             let table = changes[own.change].shape.table;
             match is_lenient && self.will_be_mended(table) {
-                _ if own.conflict.contest.is_some() => others.push(own),
                 true => left.push((table, own.conflict)),
                 false if policy == OnConflict::Stop => {
                     let (fault, blamed) = (Fault::blocked(own.conflict.describe(), ""), Some(locate(own.change)));

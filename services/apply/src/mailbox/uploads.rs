@@ -54,7 +54,8 @@ impl Office {
 
     async fn upload(&mut self, upload: &Upload<'_>) -> Result<()> {
         let mut uploader = self.uploader().await?;
-        let (verdict, records) = uploader.make(upload).await?;
+        let earlier = self.node.store.last_verdict(upload.copy).await?;
+        let (verdict, records) = uploader.make(upload, &earlier).await?;
         self.node.store.record_conflicts(&self.stream.id, &records).await?;
         uploader.end(verdict.clone()).await?;
         uploader.close().await;
@@ -62,7 +63,15 @@ impl Office {
             let (name, first) = (self.stream.name(), millrace_model::printable(&first.describe()));
             tracing::warn!("{name}: {} of the site's changes met conflicts; the first: {first}", records.len());
         }
-        self.state.rejections.extend(verdict.rejections);
+        let mut rejections = [self.state.rejections.clone(), verdict.rejections].concat();
+        rejections.sort_by_key(|own| own.changes);
+        rejections.dedup();
+        // The site may yet send again the changes that are behind this message's.
+        let sent = upload.changes.last().map_or(0, |last| last.number);
+        let ahead = earlier.rejections.into_iter().filter(|own| own.changes.0 > sent && !rejections.contains(own));
+        let kept: Vec<_> = rejections.iter().cloned().chain(ahead).collect();
+        self.node.store.record_upload(upload.copy.as_str(), verdict.upto, Some(&kept)).await?;
+        self.state.rejections = rejections;
         let last = upload.changes.last().filter(|last| last.number == verdict.upto);
         (self.state.track.received, self.state.track.received_digest) = ((verdict.upto, 0), last.map(|own| own.digest));
         Ok(())

@@ -5,11 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::schema::SequenceValues;
 use millrace_model::{
     Fault, Position, Result, Signal,
     peer::{Membership, Peer},
-    schema::{Description, LoadedTable},
+    schema::{Description, LoadedTable, SequenceValues},
 };
 use millrace_postgres::{
     compare::has_keys,

@@ -1,12 +1,10 @@
 //! The source's half of a comparison: one snapshot, each table's sums, and the rows that apply then asks for.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use millrace_model::compare::SourceSchema;
 use millrace_model::{
     Fault, Position, Result, TableRef,
-    compare::{Answer, Ask, ComparedTable, HashedAs, Hashing, key_values},
+    compare::{Answer, Ask, ComparedTable, HashedAs, Hashing, SourceSchema, key_values},
     request::Keys,
     schema::Description,
 };

@@ -8,8 +8,7 @@ mod reading;
 mod rules;
 mod window;
 
-use std::panic::AssertUnwindSafe;
-use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use millrace_model::{Fault, Id, Result};

@@ -3,8 +3,10 @@
 pub(crate) mod barrier;
 pub(crate) mod settling;
 
-use millrace_model::report::SubscriptionFinding;
-use millrace_model::{Code, Result, report::Wish};
+use millrace_model::{
+    Code, Result,
+    report::{SubscriptionFinding, Wish},
+};
 use millrace_postgres::source::{Enlisting, Source};
 
 use crate::publication::Wanted;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use millrace_format::{
     Type,
-    transaction::{Entry, Fields, from_json, guess_type},
+    transaction::{Entry, Fields, checked, from_json, guess_type},
 };
 use millrace_model::{Change, Op, RowWriter, Shape, ShapeColumn, Value};
 use millrace_wire::Framer;
@@ -62,13 +62,10 @@ pub(crate) fn write(
         let mut row = RowWriter::default();
         for (index, (column, kind)) in shape.columns.iter().zip(&kinds).enumerate() {
             let name = &column.name;
-            let text = match (
-                texts.get(name).filter(|text| !text.contains('\0')),
-                fields.get(name, index).or_else(|| entry.key.as_ref()?.get(name, 0)),
-            ) {
-                (Some(text), _) => Some(text.clone()),
-                (None, Some(value)) => from_json(kind, value)
-                    .map_err(|expected| format!("the column {name} of {table} takes {expected}"))?,
+            let refused = |expected: &str| format!("the column {name} of {table} takes {expected}");
+            let text = match (texts.get(name), fields.get(name, index).or_else(|| entry.key.as_ref()?.get(name, 0))) {
+                (Some(text), _) => Some(checked(kind, text.clone()).map_err(refused)?),
+                (None, Some(value)) => from_json(kind, value).map_err(refused)?,
                 (None, None) if known.key.contains(name) => {
                     return Err(format!("a change to {table} lacks its key's column {name}"));
                 }

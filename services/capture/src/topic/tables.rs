@@ -6,10 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_format::{
     Type,
-    transaction::{Entry, TableEntry, guess_type},
+    transaction::{Entry, TableEntry, checked, guess_type},
 };
 use millrace_model::{
-    TableName, TableRef, Target,
+    TableName, TableRef, Target, money,
     schema::{Column, Detail, Dropped, Key, Kind, Meaning, Object, SchemaChange, SchemaRef, Table, number_for},
 };
 use serde::{Deserialize, Serialize};
@@ -78,11 +78,8 @@ impl Known {
                 "{table} needs at most {MOST_COLUMNS} columns, each with its own name of 1 to 63 bytes"
             ));
         }
-        let has_fills = self.columns.iter().all(|column| column.fill.as_ref().is_none_or(|fill| !fill.contains('\0')));
         let has_key = self.key.iter().all(|name| names.remove(name));
-        (has_key && has_fills)
-            .then_some(())
-            .ok_or(format!("the key of {table} must name its columns once each, and no fill may hold NUL"))
+        has_key.then_some(()).ok_or(format!("the key of {table} must name its columns once each"))
     }
 
     fn key_object(&self) -> Option<Object> {
@@ -205,7 +202,13 @@ impl Tables {
                     column.name.chars().take(63).collect::<String>()
                 )
             };
-            let kind = Type::parse(&column.kind).ok_or_else(unknown)?;
+            let mut kind = Type::parse(&column.kind).ok_or_else(unknown)?;
+            if kind.base.id == money::TYPE_ID {
+                kind.base.fraction_digits = column.fraction_digits.filter(|digits| *digits != money::USUAL_DIGITS);
+            }
+            let fill = column.fill.clone().map(|fill| checked(&kind, fill)).transpose();
+            let fill =
+                fill.map_err(|expected| format!("the fill of the column {:.63} must be {expected}", column.name))?;
             let is_it = |old: &KnownColumn| match old.their_number.zip(column.number).filter(|_| by_id.is_some()) {
                 Some((was, now)) => was == now,
                 None => old.name == column.name,
@@ -217,7 +220,7 @@ impl Tables {
                     kind,
                     ..old
                 }),
-                None => known.add(&column.name, kind, column.number).fill.clone_from(&column.fill),
+                None => known.add(&column.name, kind, column.number).fill = fill,
             }
         }
         known.columns.sort_by_key(|column| column.number);

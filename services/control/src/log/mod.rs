@@ -95,6 +95,8 @@ struct Found {
     transactions: VecDeque<Transaction>,
     is_at_end: bool,
     is_past: bool,
+    /// A glance has passed over older messages.
+    is_cut: bool,
 }
 
 async fn gather(scan: &mut Scan, query: &LogQuery, (from, to): (Bound, Bound), limit: usize) -> Result<Found, Fault> {
@@ -138,25 +140,38 @@ impl Control {
         let unreadable =
             |fault: Fault| Error::NotNow(fault.context(format!("the queue of {name} cannot be read")).to_string());
         let queues = open().await.map_err(unreadable)?;
-        let read = async |after: Option<Cursor>| {
+        let read = async |after: Option<Cursor>, reach: u64| {
             let offsets = queues.offsets(&queue).await?;
             let mut cursor = match after {
                 Some(cursor) => cursor,
                 None => Scan::seek(&*queues, &queue, from, &offsets).await?,
             };
-            if query.glance && query.from.is_none() && cursor.offset.saturating_add(GLANCE.0) < offsets.end {
-                cursor = Cursor { offset: offsets.end - GLANCE.0, ..Cursor::default() };
+            let is_cut = query.glance && query.from.is_none() && cursor.offset.saturating_add(reach) < offsets.end;
+            if is_cut {
+                cursor = Cursor { offset: offsets.end - reach, ..Cursor::default() };
             }
             let mut scan = Scan::open(&*queues, &queue, cursor, &offsets).await?;
             // The end was where the first reply found it.
             let from = if from == Bound::End { Bound::Start } else { from };
             let found = gather(&mut scan, &query, (from, to), limit).await?;
-            Ok::<_, Fault>((found, scan.cursor, scan))
+            Ok::<_, Fault>((Found { is_cut, ..found }, scan.cursor, scan))
         };
-        let (mut found, mut cursor, scan) = read(after).await.map_err(unreadable)?;
+        // A glance at some tables looks further and further back, until it has found a change to them.
+        let glance = async |after| {
+            let (mut reach, started) = (GLANCE.0, Instant::now());
+            loop {
+                let (found, cursor, scan) = read(after, reach).await.map_err(unreadable)?;
+                let is_enough = query.tables.is_empty() || !found.transactions.is_empty() || started.elapsed() > FULL.2;
+                if is_enough || !found.is_cut {
+                    return Ok::<_, Error>((found, cursor, scan));
+                }
+                reach = reach.saturating_mul(8);
+            }
+        };
+        let (mut found, mut cursor, scan) = glance(after).await?;
         if found.is_at_end && found.transactions.is_empty() && query.wait > 0 {
             scan.wait(Duration::from_secs(query.wait.min(LONGEST_WAIT))).await;
-            (found, cursor, _) = read(Some(cursor)).await.map_err(unreadable)?;
+            (found, cursor, _) = glance(Some(cursor)).await?;
         }
 
         let mut all: Vec<Shown<'_>> = found.transactions.iter().map(|own| shown(own, &query, &name)).collect();

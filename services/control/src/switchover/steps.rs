@@ -1,9 +1,9 @@
 //! When a switchover goes on to its next step, and what entering each one orders.
 
-use millrace_model::audit::{AuditEvent, AuditKind};
 use millrace_model::{
     Fault, Finding,
     api::State,
+    audit::{AuditEvent, AuditKind},
     switchover::{Step, Switchover},
 };
 use millrace_postgres::switchover::{LOCK_VIEWS, REFRESH_VIEWS, allow_writes_sql};

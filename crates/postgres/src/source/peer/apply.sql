@@ -28,6 +28,7 @@ BEGIN
             'columns', (SELECT coalesce(jsonb_object_agg(name, CASE WHEN attisdropped THEN '' ELSE attname END), '{}') FROM millrace.peer_names
                 JOIN pg_attribute ON attrelid = relation AND attnum = number WHERE stream = own AND table_id = it.id),
             'counters', millrace.peer_counters(it.relation), 'version', (:version),
+            'ties', (SELECT sum(k.oid::int8 + k.xmin::text::int8) FROM pg_trigger JOIN pg_constraint k ON k.oid = tgconstraint WHERE tgrelid = it.relation),
             'cuts', coalesce((SELECT cuts FROM millrace.peer_loads WHERE relation = it.relation), '{}')));
     END LOOP;
     RETURN turn || jsonb_build_object('tables', tables);

@@ -218,6 +218,7 @@ WITH RECURSIVE node (class, id) AS (
                     FROM chain JOIN pg_type above ON above.oid = chain.id LEFT JOIN pg_type element ON element.oid = above.typelem AND element.typarray = above.oid
                     WHERE above.typtype = 'd' OR element.oid IS NOT NULL AND NOT is_array)
                 SELECT jsonb_build_object('id', chain.id::int8, 'name', last.typname, 'modifier', modifier, 'is_array', is_array)
+                    || CASE WHEN chain.id = 'money'::regtype THEN jsonb_build_object('fraction_digits', nullif((:money_digits), 2)) ELSE '{}' END
                 FROM chain JOIN pg_type last ON last.oid = chain.id ORDER BY depth DESC LIMIT 1),
             'meaning', (:meaning))),
         ARRAY[a.xmin, d.xmin, n.xmin], 'pg_attrdef'::regclass, d.oid, NULL

@@ -14,10 +14,11 @@ pub use stamps::{Stamp, Stamps};
 pub use triggers::triggers_sql;
 pub(super) use triggers::{ROUTES_LOCK, drop_triggers_sql};
 
-use crate::extension::{is_scripted, was_added};
 use crate::{
     connect::{Connection, rows, scalar},
+    database::MONEY_DIGITS,
     error::DbError,
+    extension::{is_scripted, was_added},
     sql::{from_json, oids},
 };
 
@@ -77,6 +78,7 @@ fn fill_in(roots: &str, changed: &str, original: &str, is_left_out: &str) -> Str
         .replace(":original", original)
         .replace(":mentioned", include_str!("mentioned.sql"))
         .replace(":meaning", MEANING)
+        .replace(":money_digits", MONEY_DIGITS)
         .replace(":inherits", &super::layout::inherits("r"))
         .replace(":roots", roots)
         .replace(":changed", changed)

@@ -22,6 +22,7 @@ use crate::{
     DbError, Explain, Server,
     connect::{Session, TextRow},
     create_schema,
+    database::MONEY_DIGITS,
     error::UNDEFINED_COLUMN,
     sql::{literal, oids, signal_sql},
 };
@@ -108,14 +109,17 @@ impl Uploader {
         session.hides_details = true;
         let sql = format!(
             "SELECT attrelid::int8, attnum, format_type(atttypid, atttypmod), attnotnull AND (atthasdef OR attidentity <> ''),
-                 attidentity = 'a', has_any_column_privilege(attrelid, 'UPDATE')
+                 attidentity = 'a', has_any_column_privilege(attrelid, 'UPDATE'),
+                 CASE WHEN 'money'::regtype IN (SELECT unnest(ARRAY[oid, typelem, typbasetype]) FROM pg_type WHERE oid = atttypid) THEN nullif(({MONEY_DIGITS}), 2) END
              FROM pg_attribute WHERE attrelid = ANY ({}) AND attnum > 0 AND NOT attisdropped",
             oids(tables.keys().copied())
         );
         for row in session.query(&sql).await.doing(DOING)? {
             let number = |at: usize| row[at].as_deref().and_then(|text| text.parse::<u32>().ok()).unwrap_or_default();
             let kind = row[2].clone().unwrap_or_default();
-            let column = Catalogued { kind, has_default: is_true(&row, 3), is_always_numbered: is_true(&row, 4) };
+            let money_digits = row[6].as_deref().and_then(|text| text.parse().ok());
+            let column =
+                Catalogued { kind, money_digits, has_default: is_true(&row, 3), is_always_numbered: is_true(&row, 4) };
             tables.entry(number(0)).and_modify(|table| {
                 table.catalog.insert(number(1) as i32, column);
                 table.is_forbidden = !is_true(&row, 5);
@@ -155,9 +159,11 @@ impl Uploader {
     }
 
     /// Opens the transaction, and returns how many of this copy's changes the source has had.
-    async fn begin(&mut self, copy: &Id) -> Result<u64> {
+    /// It has had `at_least` so many, though its count may have gone with a subscription.
+    async fn begin(&mut self, copy: &Id, at_least: u64) -> Result<u64> {
         let sql = format!(
-            "BEGIN; INSERT INTO millrace.uploads AS own VALUES ({}, 0) ON CONFLICT (copy) DO UPDATE SET received = own.received RETURNING received",
+            "BEGIN; INSERT INTO millrace.uploads AS own VALUES ({}, {at_least})
+             ON CONFLICT (copy) DO UPDATE SET received = greatest(own.received, {at_least}) RETURNING received",
             literal(copy.as_str())
         );
         let mut rows = self.session.query(&sql).await;
@@ -181,7 +187,7 @@ impl Uploader {
 
     /// Says again what the site may have missed.
     pub async fn repeat(&mut self, verdict: Verdict) -> Result<()> {
-        self.begin(&verdict.copy).await?;
+        self.begin(&verdict.copy, 0).await?;
         self.end(verdict).await
     }
 
@@ -360,10 +366,16 @@ impl Uploader {
     }
 
     /// Makes those that the source has not had, and leaves the transaction open for [`Uploader::end`].
-    pub async fn make(&mut self, upload: &Upload<'_>) -> Result<(Verdict, Vec<ConflictRecord>)> {
+    /// `earlier` is the last verdict on that site's database.
+    pub async fn make(&mut self, upload: &Upload<'_>, earlier: &Verdict) -> Result<(Verdict, Vec<ConflictRecord>)> {
+        let pin = |change: &SiteChange| {
+            self.tables.get(&change.table).map_or_else(|| change.clone(), |table| table.pin_money(change))
+        };
+        let changes: Vec<SiteChange> = upload.changes.iter().map(pin).collect();
+        let upload = &Upload { changes: &changes, ..*upload };
         let (mut care, mut rejected) = (Care::None, BTreeMap::new());
         let (had, units, made) = loop {
-            let had = self.begin(upload.copy).await?;
+            let had = self.begin(upload.copy, earlier.upto).await?;
             let new = &upload.changes[upload.changes.partition_point(|change| change.number <= had)..];
             let digests =
                 new.iter().filter_map(|own| Some((own.number, self.tables.get(&own.table)?.outline.digest(own))));
@@ -376,8 +388,11 @@ impl Uploader {
             };
         };
         let upto = upload.changes.last().map_or(had, |last| last.number.max(had));
+        let first = upload.changes.first().map_or(u64::MAX, |first| first.number);
+        let repeated =
+            earlier.rejections.iter().filter(|own| (first..=had).contains(&own.changes.0)).cloned().collect();
         let (mut verdict, mut records) =
-            (Verdict { copy: upload.copy.clone(), upto, rejections: Vec::new() }, Vec::new());
+            (Verdict { copy: upload.copy.clone(), upto, rejections: repeated }, Vec::new());
         let settled = if upload.on_conflict == OnConflict::Force { Resolution::Forced } else { Resolution::Ignored };
         for unit in units {
             let blamed = unit.iter().find_map(|own| rejected.get_key_value(&own.number));

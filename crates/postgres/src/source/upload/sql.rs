@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use millrace_model::{
     TableRef,
     definitions::Upload,
-    quote_identifier,
+    money, quote_identifier,
     site::{Image, SiteChange},
 };
 use millrace_rules::{
@@ -32,6 +32,8 @@ pub(super) struct Catalogued {
     pub has_default: bool,
     /// `GENERATED ALWAYS AS IDENTITY`. Only a key's numbers have a range at the site.
     pub is_always_numbered: bool,
+    /// Set for `money` that has not the usual ones.
+    pub money_digits: Option<u8>,
 }
 
 fn value(text: Option<&Option<String>>) -> String {
@@ -73,6 +75,19 @@ impl Writable {
         self.outline.columns.iter().filter(|own| own.source.is_some()).filter(differs)
     }
 
+    /// A SQLite site has amounts where the source has pinned text.
+    pub(super) fn pin_money(&self, change: &SiteChange) -> SiteChange {
+        let mut change = change.clone();
+        for (number, value) in [&mut change.old, &mut change.new].into_iter().flatten().flatten() {
+            if let Some((digits, text)) = self.catalog.get(number).and_then(|own| own.money_digits).zip(value.as_mut())
+                && !text.contains('$')
+            {
+                *text = money::pinned_all(text, digits);
+            }
+        }
+        change
+    }
+
     /// Why no rule lets the change through.
     pub(super) fn flaw(&self, SiteChange { old, new, .. }: &SiteChange) -> Option<String> {
         let is_given =
@@ -81,9 +96,16 @@ impl Writable {
             new.iter().flat_map(|new| self.changed(old.as_ref(), new)).filter(|own| own.is_masked).filter(is_given);
         let has_nul =
             [old, new].into_iter().flatten().flat_map(|image| image.values().flatten()).any(|text| text.contains('\0'));
+        let is_no_amount = |own: &&OutlineColumn| {
+            let text = new.as_ref().and_then(|new| new.get(&own.number)?.as_ref());
+            let is_money = self.catalog.get(&own.number).is_some_and(|own| own.money_digits.is_some());
+            is_money && text.is_some_and(|text| !text.contains(['$', '{']))
+        };
+        let unfit = self.outline.columns.iter().find(is_no_amount);
         masked
             .next()
             .map(|own| format!("the column {} is masked", own.name))
+            .or(unfit.map(|own| format!("the column {} takes an amount with its currency's digits", own.name)))
             .or(has_nul.then(|| "a value has a NUL".into()))
     }
 

@@ -147,17 +147,17 @@ impl Target {
                 inserted.map_err(|refusal| if refusal.conflict.is_some() { raced().into() } else { refusal })?;
             }
             for loser in if incoming_wins { &rivals[..] } else { std::slice::from_ref(key) } {
-                let entry = entries.get_mut(loser).expect("it has been read");
-                let removal = Law::removal(&entry.held);
-                law.merge(&mut entry.held, &removal);
-                entry.is_removing = true;
+                entries.get_mut(loser).expect("it has been read").remove(law);
             }
             let mut shown = rows.iter().map(|rival| table.shown(rival));
             if let local @ Some(_) = shown.next() {
                 let contest =
                     Contest { incoming_wins, incoming: Some(table.shown(&row)), local, other_rows: shown.collect() };
                 let change = paired.changes.1.unwrap_or(paired.changes.0);
-                settled.push(Settled { change, conflict: table.conflict(paired, ConflictKind::UniqueClash, contest) });
+                settled.push(Settled {
+                    change,
+                    conflict: table.conflict(key, paired.op, ConflictKind::UniqueClash, contest),
+                });
             }
         }
         Ok(settled)

@@ -26,7 +26,7 @@ pub(crate) struct Table {
     pub id: u32,
     pub shape: Arc<Shape>,
     pub key: Vec<usize>,
-    counters: Vec<(String, usize)>,
+    pub counters: Vec<(String, usize)>,
 }
 
 impl Table {
@@ -35,12 +35,12 @@ impl Table {
         columns.map(|(column, value)| (column.name.clone(), shown(value, column.type_id, LONGEST_VALUE))).collect()
     }
 
-    pub(crate) fn conflict(&self, paired: &Paired, kind: ConflictKind, contest: Contest) -> Conflict {
-        let values = Keying(&self.key).values(text(&paired.key)).unwrap_or_default();
+    pub(crate) fn conflict(&self, key: &[u8], op: Op, kind: ConflictKind, contest: Contest) -> Conflict {
+        let values = Keying(&self.key).values(text(key)).unwrap_or_default();
         let columns = self.key.iter().map(|at| &self.shape.columns[*at]).zip(values);
         let key = columns
             .map(|(own, value)| (own.name.clone(), shown(Value::Text(value.as_bytes()), own.type_id, LONGEST_VALUE)));
-        let (table, op) = (self.shape.name.to_string(), paired.op.name().into());
+        let (table, op) = (self.shape.name.to_string(), op.name().into());
         Conflict { table, op, kind, key: key.collect(), contest: Some(contest.into()), uploading: None }
     }
 
@@ -73,13 +73,13 @@ fn decide(table: &Table, law: Law<'_>, writes: &[Paired], entries: &mut Entries)
         };
         let [incoming, local] = [&paired.write.row, &rival.row].map(|row| row.as_ref().map(|row| table.shown(row)));
         let contest = Contest { incoming_wins: !rival.has_won, incoming, local, other_rows: Vec::new() };
-        Some(Settled { change: paired.changes.0, conflict: table.conflict(paired, kind, contest) })
+        Some(Settled { change: paired.changes.0, conflict: table.conflict(&paired.key, paired.op, kind, contest) })
     };
     writes.iter().filter_map(decide).collect()
 }
 
 impl Target {
-    fn table(&self, id: u32) -> Table {
+    pub(super) fn table(&self, id: u32) -> Table {
         let plan = &self.plans[&id].plan;
         let place = |name: &String| {
             Some((name.clone(), plan.columns.iter().position(|own| own.sql == quote_identifier(name))?))
@@ -120,7 +120,7 @@ impl Target {
 
     /// The changes' indexes are not the caller's, so no refusal blames one.
     pub(super) async fn write_decided(&mut self, changes: &[Change<'_>]) -> Result<(), Box<Refusal>> {
-        let written = self.write_changes(changes, OnConflict::Stop).await;
+        let written = self.write_watching(changes, OnConflict::Stop).await;
         written.map(drop).map_err(|refusal| Refusal { change: None, ..*refusal }.into())
     }
 

@@ -5,11 +5,13 @@
 
 mod clashes;
 mod contested;
+mod integrity;
 mod loads;
 mod names;
 mod parts;
 mod records;
 mod rewrites;
+mod ties;
 mod triggers;
 mod turn;
 mod uncontested;
@@ -48,6 +50,8 @@ pub(super) struct State {
     pub horizon: Option<String>,
     /// What the stream's tables were when they were planned.
     tables: HashMap<u32, Found>,
+    /// The constraints of those that have been written.
+    ties: HashMap<u32, Vec<Arc<ties::Tie>>>,
     was_contested: bool,
 }
 
@@ -58,6 +62,8 @@ pub(super) struct Open {
     /// How many versions each table's rows have yet to get.
     versions_due: BTreeMap<u32, i64>,
     has_parts: bool,
+    /// By constraint. They are checked once the sender's transaction is whole.
+    suspects: BTreeMap<u32, ties::Suspects>,
     /// When it first had its turn.
     since: Option<Instant>,
     /// The other member whose schema change this stream has made.
@@ -176,7 +182,7 @@ impl Target {
 
         let indexes: Vec<usize> = keyless.iter().flat_map(|(_, share)| share.rows.iter().copied()).collect();
         let rows: Vec<Change<'_>> = indexes.iter().map(|at| work.changes[*at]).collect();
-        let written = self.write_changes(&rows, on_conflict).await.map_err(|mut refusal| {
+        let written = self.write_watching(&rows, on_conflict).await.map_err(|mut refusal| {
             refusal.change = refusal.change.map(|at| indexes[at]);
             if refusal.conflict.is_some() {
                 refusal.fault.remedy =
@@ -214,6 +220,9 @@ impl Member for Target {
             let (triggered, others) = shares.into_iter().partition(|(table, _)| self.plans[table].plan.is_watched());
             let mut settled = self.merge_triggered(&triggered, &work, on_conflict).await?;
             settled.extend(self.merge_shares(&others, &work, on_conflict).await?);
+            if arrivals.is_last {
+                settled.extend(self.keep_ties(&work).await?);
+            }
             Ok::<_, Box<Refusal>>(settled)
         };
         // What the sender had from a third member may be just what these changes need.

@@ -81,6 +81,7 @@ impl Target {
         if self.member.tables.get(&table) != Some(found) {
             self.member.tables.insert(table, found.clone());
             self.plans.remove(&table);
+            self.member.ties.remove(&table);
         }
         let mut shapes = share.rows.iter().map(|at| work.changes[*at].shape);
         let shape = match shapes.next().or(self.member.open.shapes.get(&table)) {

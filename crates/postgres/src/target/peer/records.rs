@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashMapExt};
 use futures_util::future::join;
 use millrace_model::{Result, RowWriter, Value, peer::state};
-use millrace_schedule::peer::{Amounts, Birth, Held, Keying, Version, unversioned};
+use millrace_schedule::peer::{Amounts, Birth, Held, Keying, Law, Version, unversioned};
 use tokio_postgres::types::{ToSql, Type};
 
 use super::{DOING, raced};
@@ -52,6 +52,13 @@ pub(crate) struct Entry {
 pub(crate) type Entries = HashMap<Vec<u8>, Entry>;
 
 impl Entry {
+    /// Makes it a loser, at every member.
+    pub(super) fn remove(&mut self, law: Law<'_>) {
+        let removal = Law::removal(&self.held);
+        law.merge(&mut self.held, &removal);
+        self.is_removing = true;
+    }
+
     /// As [`WRITE`] takes them.
     fn columns(&self, key: &[u8]) -> [Option<String>; 7] {
         let Held { version, is_removed, birth, kept, .. } = &self.held;

@@ -43,6 +43,8 @@ pub(crate) struct Found {
     pub columns: BTreeMap<String, String>,
     pub counters: Vec<String>,
     pub cuts: Applied,
+    /// Set if it has constraints that triggers check. It changes with them.
+    pub ties: Option<i64>,
     version: i64,
 }
 

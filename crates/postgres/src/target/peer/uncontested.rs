@@ -42,7 +42,7 @@ impl Target {
     ) -> Result<bool> {
         let rows: Vec<Change<'_>> = shares.iter().flat_map(|(_, own)| &own.rows).map(|at| work.changes[*at]).collect();
         self.save_point().await?;
-        let is_written = match self.write_changes(&rows, OnConflict::Stop).await {
+        let is_written = match self.write_watching(&rows, OnConflict::Stop).await {
             Ok(_) => self.advance_records(shares, work.turn.floor).await?,
             Err(refusal) if refusal.fault.is_passing() => return Err(refusal.fault),
             Err(_) => false,

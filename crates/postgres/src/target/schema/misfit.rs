@@ -34,6 +34,19 @@ fn is_same(recorded: &Object, sent: &ShapeColumn) -> bool {
         && column.is_some_and(|it| (it.type_id, it.type_modifier) == (sent.type_id, sent.type_modifier))
 }
 
+/// The columns that `shape` has beyond the `recorded` ones. `None` if it differs in any other way.
+fn added_columns(recorded: &[&Object], shape: &Shape, is_history: bool) -> Option<Vec<ShapeColumn>> {
+    if !is_history {
+        let (old, added) = shape.columns.split_at_checked(recorded.len())?;
+        return recorded.iter().zip(old).all(|(recorded, sent)| is_same(recorded, sent)).then(|| added.to_vec());
+    }
+    // A history's own columns follow the source's, and it has base types for domains. A name that has gone
+    // may have been changed into one that is new.
+    let is_sent = |recorded: &&Object| shape.columns.iter().any(|sent| sent.name == recorded.name);
+    let is_new = |sent: &&ShapeColumn| recorded.iter().all(|recorded| recorded.name != sent.name);
+    recorded.iter().all(is_sent).then(|| shape.columns.iter().filter(is_new).cloned().collect())
+}
+
 impl Target {
     async fn records_of(&self, table: u32) -> Result<(Known, Option<Record>)> {
         let (mut known, key) = (Known::default(), Key::relation(table));
@@ -96,10 +109,10 @@ impl Target {
                 || shape.columns.iter().any(|sent| sent.name == column.name)
         };
         let recorded: Vec<&Object> = columns.iter().map(|record| &record.object).filter(is_sent).collect();
-        let only_grew = known.table_name(&record.object) == shape.name
-            && recorded.len() <= shape.columns.len()
-            && recorded.iter().zip(&shape.columns).all(|(recorded, sent)| is_same(recorded, sent));
-        let added = shape.columns.get(recorded.len()..).unwrap_or_default();
+        let is_history = record.object.table().is_some_and(|own| !own.table.mode().is_copy());
+        let added =
+            added_columns(&recorded, shape, is_history).filter(|_| known.table_name(&record.object) == shape.name);
+        let (only_grew, added) = (added.is_some(), &added.unwrap_or_default());
         if rule == Ddl::Stop || self.reordered || only_grew && added.is_empty() {
             return Ok(as_it_is?);
         }

@@ -1,7 +1,9 @@
 //! Creating and altering objects, now or once their tables have their rows.
 
-use millrace_model::schema::{Column, Detail, Key, Kind, Object};
-use millrace_model::{Code, Finding};
+use millrace_model::{
+    Code, Finding,
+    schema::{Column, Detail, Key, Kind, Object},
+};
 
 use super::{Known, Planner, Powers, Record, State, Step, Treatment, scope::order, write::Writer};
 

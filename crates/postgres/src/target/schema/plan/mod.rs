@@ -30,8 +30,7 @@ use millrace_model::{
 use millrace_schedule::{Altered, Consent, Ledger, Stage};
 
 pub(crate) use access::Powers;
-pub(crate) use known::word;
-pub(crate) use known::{Known, Record, State};
+pub(crate) use known::{Known, Record, State, word};
 pub(crate) use make::{create_step, pending_in_order};
 pub(crate) use scope::scope;
 pub(crate) use shared::{Share, own_rows};

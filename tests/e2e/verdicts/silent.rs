@@ -1,0 +1,136 @@
+//! Changes that nothing announces.
+
+use super::*;
+use crate::{ITEMS, assert_says, others::stops_with};
+
+#[test]
+fn ddl_that_the_event_triggers_miss_is_made_up_for_at_the_next_wait() {
+    let pair = Pair::live(ITEMS);
+    let triggers = |state: &str| {
+        format!("SELECT format('ALTER EVENT TRIGGER %I {state}', evtname) FROM pg_event_trigger \\gexec\n")
+    };
+    pair.source.sql(&format!(
+        "BEGIN; {} CREATE INDEX ON item (label); ALTER TABLE item ALTER label SET DEFAULT 'x';
+         CREATE VIEW all_items AS TABLE item; {} COMMIT",
+        triggers("DISABLE"),
+        triggers("ENABLE ALWAYS")
+    ));
+    pair.millrace.wait();
+    pair.target.assert_same_schema(&pair.source);
+    pair.source
+        .sql("UPDATE pg_attribute SET attnotnull = true WHERE attrelid = 'item'::regclass AND attname = 'label'");
+    pair.millrace.wait();
+    assert!(pair.target.try_sql("INSERT INTO item VALUES (9, NULL)").is_err());
+}
+
+#[test]
+fn announced_ddl_is_not_taken_for_missed() {
+    let mut pair = Pair::new(include_str!("../objects.sql"));
+    pair.millrace.set("MILLRACE_LOG", "debug");
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+    pair.source.sql("CREATE TABLE later (id serial PRIMARY KEY); CREATE INDEX ON later ((id + 1)); ANALYZE; VACUUM");
+    pair.source.sql("INSERT INTO later DEFAULT VALUES; ALTER TABLE later ADD n int DEFAULT 1; TRUNCATE later");
+    pair.millrace.wait();
+    assert!(!pair.millrace.log().contains("no trigger has announced"), "{}", pair.millrace.log());
+}
+
+#[test]
+fn a_table_that_is_taken_out_of_the_publication_and_put_back_is_loaded() {
+    let pair = Pair::live(ITEMS);
+    let publication = pair.source.sql("SELECT pubname FROM pg_publication");
+    pair.source.sql(&format!(
+        "ALTER PUBLICATION {publication} DROP TABLE item; INSERT INTO item VALUES (6, 'unpublished');
+         ALTER PUBLICATION {publication} ADD TABLE item"
+    ));
+    pair.converges();
+}
+
+#[test]
+fn the_users_rows_in_an_extensions_configuration_table_are_followed() {
+    let pair = Pair::new("");
+    for database in [&pair.source, &pair.target] {
+        // As a script does that calls pg_extension_config_dump.
+        database.sql(
+            "CREATE EXTENSION citext; CREATE TABLE settings (name text PRIMARY KEY, is_built_in bool);
+             INSERT INTO settings VALUES ('standard', true); ALTER EXTENSION citext ADD TABLE settings;
+             UPDATE pg_extension SET extconfig = ARRAY['settings'::regclass], extcondition = '{WHERE NOT is_built_in}'
+             WHERE extname = 'citext'",
+        );
+    }
+    pair.source.sql("INSERT INTO settings VALUES ('loaded', false)");
+    pair.target.sql("DELETE FROM settings");
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+    pair.source.sql("INSERT INTO settings VALUES ('streamed', false)");
+    pair.millrace.wait();
+    assert_eq!(pair.target.sql("SELECT name FROM settings WHERE NOT is_built_in ORDER BY 1"), "loaded\nstreamed");
+    is_equal(&pair);
+}
+
+/// A history in PostgreSQL and one in SQLite, of a source without event triggers.
+fn histories() -> (Pair, millrace_rig::Other) {
+    let mut pair = Pair::new("");
+    let role = crate::privileges::plain_role(&pair.source);
+    pair.source.sql(&format!("ALTER ROLE {role} REPLICATION; SET ROLE {role}; {ITEMS}"));
+    let sqlite = millrace_rig::Other::sqlite(pair.millrace.folder(), "copy.db");
+    let definitions = format!(
+        "sources.source.url = '{}'\ndestinations.target.url = '{}'\ndestinations.sqlite.url = '{}'\n\
+         subscriptions.mirror = {{ source = 'source', destinations = ['target', 'sqlite'], rules.item.mode = 'history' }}",
+        pair.source.url_as(&role),
+        pair.target.url(),
+        sqlite.url()
+    );
+    pair.millrace.serve(&pair.target, &definitions, &[]);
+    pair.millrace.wait();
+    (pair, sqlite)
+}
+
+const HISTORY: &str =
+    "SELECT millrace_op, id FROM item WHERE millrace_op NOT IN ('load', 'truncate') ORDER BY millrace_sequence";
+
+#[test]
+fn a_history_loses_no_change_around_a_column_that_is_added_unannounced() {
+    let (pair, sqlite) = histories();
+    pair.source.sql(
+        "INSERT INTO item VALUES (6); ALTER TABLE item ADD n int DEFAULT 7; INSERT INTO item VALUES (7);
+         UPDATE item SET n = 8 WHERE id = 7; DELETE FROM item WHERE id = 7",
+    );
+    pair.millrace.try_wait(&[STREAM]).expect(0, &[]);
+    let changes = "insert|6\ninsert|7\nupdate|7\ndelete|7";
+    assert_eq!(pair.target.sql(HISTORY), changes);
+    assert_eq!(pair.target.sql("SELECT n FROM item WHERE millrace_op = 'update'"), "8");
+
+    stops_with(&pair, "mirror/sqlite", &["unannounced", "the columns that the source's has now"]);
+    sqlite.sql("ALTER TABLE item ADD n INTEGER");
+    pair.millrace.ok(&["resume", "mirror/sqlite"]);
+    pair.millrace.wait();
+    assert_eq!(sqlite.sql(HISTORY), changes);
+}
+
+#[test]
+fn a_history_stops_at_a_column_that_is_renamed_unannounced() {
+    let (pair, _sqlite) = histories();
+    pair.source.sql("BEGIN; ALTER TABLE item RENAME label TO title; INSERT INTO item VALUES (6, 'new'); COMMIT");
+    stops_with(&pair, STREAM, &["unannounced", "--force"]);
+    pair.target.sql("ALTER TABLE item RENAME label TO title");
+    pair.millrace.ok(&["resume", STREAM]);
+    pair.millrace.try_wait(&[STREAM]).expect(0, &[]);
+    assert_eq!(pair.target.sql("SELECT title FROM item WHERE millrace_op = 'insert'"), "new");
+
+    assert_says(&stops_with(&pair, "mirror/sqlite", &["unannounced"]), &["1"]);
+    pair.millrace.ok(&["resume", "mirror/sqlite", "--force"]);
+    pair.millrace.wait();
+}
+
+#[test]
+fn skipped_transactions_are_counted_apart() {
+    let pair = Pair::live(ITEMS);
+    pair.target.sql("DELETE FROM item WHERE id = 1");
+    pair.source.sql("UPDATE item SET label = 'missed' WHERE id = 1");
+    let sequence = stops_with(&pair, STREAM, &["is missing"]);
+    assert_eq!(pair.millrace.stream(STREAM)["can_force"], true);
+    pair.millrace.ok(&["skip", STREAM, "--sequence", &sequence]);
+    pair.millrace.wait();
+    assert_eq!(pair.millrace.stream(STREAM)["skipped"], 1);
+}
