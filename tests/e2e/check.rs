@@ -59,7 +59,7 @@ fn at_the_source() {
         long.sql(&format!("SET millrace.caller = 'capture'; BEGIN; {cause}; COMMIT AND CHAIN; LOCK {table} IN SHARE UPDATE EXCLUSIVE MODE"));
         goes_with(&pair, said, |it| wait(&(long.sql("COMMIT") + it)));
     }
-    goes_with(&pair, "millrace load", |it| follow(&pair, source, it));
+    pair.millrace.wait();
     source.sql(&format!("ALTER PUBLICATION {publication} SET (publish = 'insert')"));
     goes_with(&pair, "leaves out", |it| {
         _ = source.sql(it.split("Run ").nth(1).unwrap().split(", and then").next().unwrap())

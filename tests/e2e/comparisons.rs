@@ -181,7 +181,7 @@ fn other_types_at_the_destination_and_wide_integers_hide_nothing() {
     pair.target.sql("UPDATE wide SET n = 4294967296; DELETE FROM item WHERE id = '1'");
     assert_eq!(differences(&pair, &[]).len(), 3);
     pair.millrace.ok(&["pause", STREAM, "--table", "wide"]);
-    pair.millrace.run(&["diff", STREAM, "--table", "wide"]).expect(3, &["is set aside"]);
+    pair.millrace.run(&["diff", STREAM, "--table", "wide"]).expect(1, &["not compared", "is set aside"]);
 
     // What was passed over for a repair that fails is not forgotten.
     pair.target.sql("ALTER TABLE item ADD CHECK (id <> '1')");

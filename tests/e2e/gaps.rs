@@ -105,6 +105,6 @@ fn a_table_that_someone_took_out_of_the_publication() {
     let publication = pair.source.sql("SELECT pubname FROM pg_publication");
     pair.source.sql(&format!("ALTER PUBLICATION {publication} DROP TABLE item; INSERT INTO item VALUES (6, 'lost')"));
     pair.millrace.restart("mirror");
-    pair.millrace.until_state("mirror/target", "lost");
-    assert_lost_until_loaded(&pair, "took public.item out");
+    pair.millrace.until_answering();
+    pair.converges();
 }

@@ -219,7 +219,7 @@ fn a_table_is_set_aside_and_brought_back_with_its_foreign_keys_also_across_a_cra
     pair.source.sql("UPDATE item SET label = 'new'; INSERT INTO item VALUES (6); INSERT INTO part VALUES (1, 6); ALTER TABLE item ADD n int");
     pair.millrace.until_state(STREAM, "stopped");
     pair.millrace.ok(&["pause", STREAM, "--table", "item"]);
-    pair.millrace.wait();
+    pair.millrace.try_wait(&[]).expect(1, &["public.item is set aside"]);
     assert_eq!(
         (pair.target.sql("TABLE part"), pair.millrace.stream(STREAM)["tables"][0]["state"].clone()),
         ("1|6".into(), "paused".into())

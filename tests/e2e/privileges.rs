@@ -27,8 +27,8 @@ fn each_lacking_privilege_is_named_with_the_grant_that_mends_it() {
 
     pair.source.sql(&format!("ALTER TABLE item OWNER TO {reader}"));
     pair.millrace.mirror(&source_url, &target_url, &[]);
-    pair.millrace.try_wait(&[]).expect(0, &["public.other is left out"]);
-    assert_says(&pair.millrace.ok(&["status"]), &["warning", "public.other"]);
+    pair.millrace.try_wait(&[]).expect(1, &["public.other is left out"]);
+    assert_says(&pair.millrace.ok(&["status"]), &["table_left_out", "public.other"]);
     pair.source
         .sql(&format!("UPDATE other SET n = 1; ALTER TABLE other OWNER TO {reader}; INSERT INTO other VALUES (1)"));
     pair.converges();

@@ -17,7 +17,7 @@ pub(crate) fn assert_same(pair: &Pair) {
 }
 
 fn warnings(pair: &Pair) -> String {
-    pair.millrace.stream(STREAM)["warnings"].to_string()
+    pair.millrace.stream(STREAM)["findings"].to_string()
 }
 
 #[test]

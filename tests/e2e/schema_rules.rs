@@ -56,9 +56,8 @@ fn ignore_leaves_the_schema_as_it_is_and_rows_go_on() {
     pair.source.sql(
         "ALTER TABLE item ADD colour text; ALTER TABLE item RENAME label TO title; ALTER TABLE item RENAME TO thing; CREATE INDEX ON thing (title);
          INSERT INTO thing SELECT n, 'new', 'red' FROM generate_series(6, 3000) n; UPDATE thing SET title = 'changed', colour = 'blue' WHERE id = 1;
-         DELETE FROM thing WHERE id BETWEEN 2 AND 2999; CREATE TABLE later (id serial PRIMARY KEY); INSERT INTO later DEFAULT VALUES",
-    );
-    pair.millrace.wait();
+         DELETE FROM thing WHERE id BETWEEN 2 AND 2999; CREATE TABLE later (id serial PRIMARY KEY); INSERT INTO later DEFAULT VALUES", );
+    pair.millrace.try_wait(&[]).expect(1, &["public.later is set aside"]);
     assert_eq!(
         (pair.target.schema_dump(), pair.target.sql("TABLE item ORDER BY id")),
         (before, "1|changed\n3000|new".into())

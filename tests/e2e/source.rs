@@ -117,9 +117,10 @@ fn another_publications_column_list_never_makes_updates_fail() {
         &pair.definitions().replace("['target'] }", "['target'], rules.part.where = 'b > 0' }"),
         &[],
     );
-    pair.millrace.wait();
+    let wait = || pair.millrace.try_wait(&[]).expect(has_lists.into(), &[]);
+    wait();
     pair.source.sql("UPDATE part SET b = 2; UPDATE item SET label = 'new'");
-    pair.millrace.wait();
+    wait();
     assert_eq!(pair.millrace.ok(&["status"]).contains("another publication"), has_lists);
     assert_eq!(pair.target.sql("SELECT DISTINCT label FROM item"), "new");
 }

@@ -7,12 +7,13 @@ use millrace_rig::{Database, Postgres, until};
 use crate::{Pair, assert_says, deployment, private_server};
 
 const SHOP: &str = "CREATE TABLE sale (id bigserial PRIMARY KEY); CREATE TABLE trail (id bigint);
-                    CREATE MATERIALIZED VIEW sold AS SELECT count(*) FROM sale; CREATE MATERIALIZED VIEW again AS TABLE sold";
+                    CREATE MATERIALIZED VIEW sold AS SELECT (SELECT count(*) FROM sale) FROM pg_advisory_xact_lock_shared(1);
+                    CREATE MATERIALIZED VIEW again AS TABLE sold";
 const SELL: &str =
     "WITH new AS (INSERT INTO sale DEFAULT VALUES RETURNING id) INSERT INTO trail TABLE new RETURNING id";
 
 /// Holds up the refresh of the destination's views, which comes after the source has been blocked.
-const STALL_REFRESH: &str = "BEGIN; LOCK sale";
+const STALL_REFRESH: &str = "SELECT pg_advisory_lock(1)";
 
 /// Sells at `database` until it refuses, while `switch` runs. Returns the sales that it has confirmed.
 fn sell_during(database: &Database, switch: impl FnOnce()) -> Vec<String> {
@@ -111,6 +112,7 @@ fn triggers_fire_for_the_application_afterwards_and_never_on_the_way_back() {
          CREATE FUNCTION edit() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.edits = NEW.edits + 1; RETURN NEW; END';
          CREATE TRIGGER \"On edit\" BEFORE UPDATE ON \"Note\" FOR EACH ROW EXECUTE FUNCTION edit()"
     ));
+    pair.target.sql(&format!("GRANT CREATE ON SCHEMA public TO {old}"));
     pair.millrace.mirror(&pair.source.url_as(&old), &pair.target.url_as(&new), &[]);
     pair.millrace.wait();
     let switch = || pair.millrace.run(&["switchover", "mirror/target", "--reverse"]);

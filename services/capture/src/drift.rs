@@ -14,7 +14,7 @@ use millrace_model::{
     Lsn, Result, Signal,
     schema::{Key, SchemaChange},
 };
-use millrace_postgres::source::{Source, Stamps};
+use millrace_postgres::source::{Source, Stamp, Stamps};
 
 use crate::state::Capture;
 
@@ -27,14 +27,17 @@ pub(crate) struct Announced {
     /// With the transaction that wrote it.
     written: BTreeMap<(Key, u32), Lsn>,
     dropped: BTreeMap<Key, Lsn>,
+    /// Tables, each with the transaction.
+    truncated: BTreeMap<(u32, u32), Lsn>,
     /// The rows of `pg_publication_rel` that the triggers have written, by table.
     pub entries: BTreeMap<u32, u32>,
 }
 
 impl Announced {
     pub(crate) fn take_in(&mut self, change: &SchemaChange, xid: u32, at: Lsn) {
-        self.written
-            .extend(change.objects.iter().filter(|object| object.changed).map(|object| ((object.key, xid), at)));
+        for object in change.objects.iter().filter(|object| object.changed) {
+            self.written.extend(object.writers.iter().chain([&xid]).map(|writer| ((object.key, *writer), at)));
+        }
         self.dropped.extend(change.dropped.iter().map(|dropped| (dropped.key, at)));
         // Leaving a parent takes a row away, and the table's place says so.
         self.dropped
@@ -42,10 +45,21 @@ impl Announced {
         self.entries.extend(&change.entries);
     }
 
+    /// A truncate writes the catalog rows of a table and its parts again, and changes nothing in them.
+    pub(crate) fn note_truncate(&mut self, table: u32, xid: u32, at: Lsn) {
+        self.truncated.insert((table, xid), at);
+    }
+
+    fn explains(&self, key: Key, stamp: &Stamp) -> bool {
+        let is_announced = self.written.range((key, 0)..=(key, u32::MAX)).next().is_some();
+        self.written.contains_key(&(key, stamp.writer))
+            || is_announced && self.truncated.contains_key(&(stamp.relation, stamp.writer))
+    }
+
     /// One of the objects that have changed unannounced, if any has.
     fn unexplained(&self, before: &Stamps, now: &Stamps) -> Option<Key> {
         let altered = now.iter().filter(|(key, stamp)| before.get(key).is_none_or(|was| was.version != stamp.version));
-        let altered = altered.filter(|(key, stamp)| !self.written.contains_key(&(**key, stamp.writer)));
+        let altered = altered.filter(|(key, stamp)| !self.explains(**key, stamp));
         let is_dropped = |key: &Key| self.dropped.contains_key(key);
         let gone = before.iter().filter(|(key, _)| !now.contains_key(key));
         let gone = gone.filter(|(key, stamp)| !is_dropped(key) && !is_dropped(&Key::relation(stamp.relation)));
@@ -55,6 +69,7 @@ impl Announced {
     fn forget_upto(&mut self, seen: Lsn) {
         self.written.retain(|_, at| *at > seen);
         self.dropped.retain(|_, at| *at > seen);
+        self.truncated.retain(|_, at| *at > seen);
     }
 }
 

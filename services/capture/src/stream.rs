@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
-use millrace_model::{Fault, Header, Lsn, Position, Result, Signal, peer::is_bookkeeping};
+use millrace_model::{Fault, Header, Lsn, Op, Position, Result, Signal, peer::is_bookkeeping};
 use millrace_postgres::{
     replication::{Backlog, LogStream, Logged, Replication},
     source::Connector,
@@ -259,6 +259,9 @@ impl Pump<'_> {
             }
             Logged::Change(change) if is_bookkeeping(&change, self.is_echo) => {}
             Logged::Change(change) | Logged::Loose(change) => {
+                if change.op == Op::Truncate {
+                    self.capture.drift.announced().note_truncate(change.shape.table, self.open.0, self.open.1);
+                }
                 stamp(&mut self.framer, &self.capture.plan.source);
                 self.framer.change(&change);
             }

@@ -21,6 +21,7 @@ pub(crate) struct View<'a> {
     pub apply: WorkerState<StreamReport>,
     /// A repair, or a load of some rows, has not ended.
     is_mending: bool,
+    is_comparing: bool,
     now: i64,
 }
 
@@ -33,6 +34,7 @@ impl<'a> View<'a> {
             router: overview.router.get(&stream.capture).cloned().unwrap_or_default(),
             apply: overview.apply.get(&stream.id).cloned().unwrap_or_default(),
             is_mending: overview.plan.comparisons_of(&stream.id).any(|pending| pending.mends),
+            is_comparing: overview.plan.comparisons_of(&stream.id).next().is_some(),
             now: overview.now,
         }
     }
@@ -170,7 +172,9 @@ impl<'a> View<'a> {
                 .map(|_| format!("its tables to be copied, and `millrace load {name} --done`")),
         };
         absent.or(by_hand).or(self.apply.report.awaits.clone()).or_else(|| {
-            source.waiting_for().filter(|_| self.apply.report.phase != Phase::Live || source.awaited_lock.is_some())
+            source.waiting_for().filter(|_| {
+                self.apply.report.phase != Phase::Live || self.is_comparing || source.awaited_lock.is_some()
+            })
         })
     }
 

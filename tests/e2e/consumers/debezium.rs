@@ -18,6 +18,7 @@ const EXTENSIONS: &str = r"
         CREATE TYPE %1$s (INPUT = %1$s_in, OUTPUT = %1$s_out, LIKE = text)', name)
     FROM unnest('{geometry,geography,vector,halfvec,sparsevec}'::text[]) name \gexec
     CREATE TABLE m_extensions (id int PRIMARY KEY, g geometry, gy geography, v vector, h halfvec, s sparsevec);
+    ALTER TABLE m_extensions ALTER v SET STORAGE EXTERNAL;
     INSERT INTO m_extensions VALUES (1, '0101000000000000000000F03F0000000000000040',
         '0101000020E6100000000000000000F03F0000000000000040', '[1,2.5,1e-05]', '[0.1,2]', '{1:1.5,3:2}/5');";
 
@@ -115,7 +116,10 @@ fn the_output_equals_debeziums_field_by_field() {
     }
     pair.millrace.serve(&pair.target, &text, &[]);
     pair.millrace.wait();
-    pair.source.sql("INSERT INTO m_extensions SELECT 2, g, gy, v, h, s FROM m_extensions");
+    pair.source.sql(
+        "INSERT INTO m_extensions SELECT 2, g, gy, ('[' || repeat('1,', 2000) || '1]')::vector, h, s FROM m_extensions;
+         UPDATE m_extensions SET h = '[3]' WHERE id = 2",
+    );
     pair.source.sql(CHANGES);
     pair.millrace.wait();
 

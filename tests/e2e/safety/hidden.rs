@@ -123,8 +123,8 @@ fn new_tables_and_columns_are_held_until_they_are_accepted_or_named() {
     pair.millrace.wait();
     assert_hidden("the target", &pair.target.dump());
     assert_eq!(pair.target.sql("SELECT count(*) FROM labels UNION ALL SELECT count(*) FROM customers"), "6\n6");
-    pair.millrace.ok(&["diff", "mirror"]);
     let names = ["public.backup", "public.spare", "public.customers.phone", "public.item.note"];
+    pair.millrace.run(&["diff", "mirror"]).expect(1, &[&names[..], &["No rows differ"]].concat());
     pair.millrace.run(&["status"]).expect(0, &names);
     pair.millrace.run(&["check"]).expect(1, &names);
     pair.millrace.run(&["switchover", "mirror"]).expect(1, &["is held back"]);
@@ -266,7 +266,9 @@ fn random_migrations_leave_no_planted_value_anywhere() {
         let count = format!("SELECT count(*) FROM {rows}");
         assert_eq!(pair.target.sql(&count), pair.source.sql(&count), "seed {seed}: {rows}");
     }
-    pair.millrace.ok(&["diff", "mirror/target"]);
+    let compared: serde_json::Value =
+        serde_json::from_str(&pair.millrace.run(&["diff", "mirror/target", "--json"]).stdout).unwrap();
+    assert!(compared["total"] == 0 && compared["schema"].as_array().unwrap().is_empty(), "seed {seed}: {compared}");
     let published: Vec<u8> = KAFKA.records(&name).into_iter().filter_map(|record| record.value).flatten().collect();
     for (place, text) in [
         ("the target", pair.target.dump()),

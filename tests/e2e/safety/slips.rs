@@ -51,7 +51,7 @@ fn remove_puts_back_the_foreign_keys_of_a_table_that_is_set_aside() {
         .sql(&format!("SET ROLE r{}; CREATE TABLE note (item int CONSTRAINT own REFERENCES item)", pair.target.name));
     pair.millrace.ok(&["pause", "mirror", "--table", "item"]);
     pair.source.sql("INSERT INTO item VALUES (6, 'six'); INSERT INTO part VALUES (2, 6)");
-    pair.millrace.wait();
+    pair.millrace.try_wait(&[]).expect(1, &["public.item is set aside"]);
     pair.millrace.run(&["remove", "mirror"]).expect(0, &["is back as NOT VALID"]);
     let keys = "SELECT conname, convalidated, condeferrable FROM pg_constraint WHERE contype = 'f' AND connamespace = 2200 ORDER BY 1";
     assert_eq!(pair.target.sql(keys), "copied|f|f\nown|t|f");

@@ -41,7 +41,7 @@ fn the_stream_gives_way_to_a_publication_that_leaves_out_generated_columns() {
     assert_eq!(pair.source.sql("SELECT relreplident FROM pg_class WHERE relname = 'sale'"), "f");
     pair.source
         .sql("CREATE PUBLICATION theirs FOR TABLE sale; UPDATE sale SET net = 6; UPDATE item SET label = 'flows'");
-    pair.millrace.try_wait(&[]).expect(0, &["public.sale is left out"]);
+    pair.millrace.try_wait(&[]).expect(1, &["public.sale is left out"]);
     assert_eq!(pair.target.sql("SELECT DISTINCT label FROM item"), "flows");
     pair.millrace.ok(&["remove", "mirror"]);
     assert_eq!(pair.source.sql("UPDATE sale SET net = 7 RETURNING gross"), "14");

@@ -33,8 +33,10 @@ fn no_long_transaction_at_either_end_has_the_source_blocked() {
     drop(elsewhere);
 
     let mut writer = pair.source.session();
-    writer.sql("BEGIN; INSERT INTO slow VALUES (1)");
+    writer.sql("BEGIN; LOCK slow IN ROW EXCLUSIVE MODE");
     times_out_without_blocking(&pair, &[], "public.slow");
+    writer.sql("INSERT INTO slow VALUES (1)");
+    times_out_without_blocking(&pair, &[], "transactions that are writing");
     writer.sql("COMMIT");
 
     let mut reader = pair.target.session();
@@ -60,6 +62,7 @@ fn an_administrators_event_triggers_outlast_a_switchover() {
     let reader = crate::privileges::plain_role(&pair.source);
     pair.source.sql(&format!("ALTER ROLE {reader} REPLICATION; SET ROLE {reader}; CREATE SCHEMA millrace; {ITEMS}"));
     pair.source.sql(&pair.millrace.ok(&["triggers"]));
+    pair.target.sql(&format!("CREATE ROLE {reader} LOGIN"));
     pair.millrace.mirror(&pair.source.url_as(&reader), &pair.target.url(), &[]);
     pair.millrace.wait();
     pair.millrace.ok(&["switchover", "mirror"]);

@@ -31,8 +31,9 @@ fn announced_ddl_is_not_taken_for_missed() {
     pair.millrace.wait();
     pair.source.sql("CREATE TABLE later (id serial PRIMARY KEY); CREATE INDEX ON later ((id + 1)); ANALYZE; VACUUM");
     pair.source.sql("INSERT INTO later DEFAULT VALUES; ALTER TABLE later ADD n int DEFAULT 1; TRUNCATE later");
+    pair.source.sql("CREATE TABLE keyless (n int); BEGIN; SAVEPOINT own; CREATE VIEW seen AS TABLE keyless; COMMIT");
     pair.millrace.wait();
-    assert!(!pair.millrace.log().contains("no trigger has announced"), "{}", pair.millrace.log());
+    assert_eq!(pair.millrace.log().lines().find(|line| line.contains("no trigger has announced")), None);
 }
 
 #[test]

@@ -28,7 +28,7 @@ fn it_refuses_until_roles_settings_and_connect_grants_are_there() {
          REVOKE CONNECT ON DATABASE {from} FROM PUBLIC; GRANT CONNECT ON DATABASE {from} TO {role}"
     ));
     pair.millrace.wait();
-    pair.millrace.run(&["switchover", STREAM]).expect(1, &["CREATE ROLE", "TimeZone", "REVOKE CONNECT"]);
+    pair.millrace.run(&["switchover", STREAM]).expect(1, &["CREATE ROLE", "timezone", "REVOKE CONNECT"]);
     pair.target.sql(&format!(
         "CREATE ROLE {role} LOGIN; ALTER DATABASE {to} SET timezone = 'Asia/Tokyo'; REVOKE CONNECT ON DATABASE {to} FROM PUBLIC"
     ));

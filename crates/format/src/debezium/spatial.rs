@@ -104,8 +104,7 @@ impl Spatial {
             Self::Point => ([doubles(&["x", "y"]), shape(true)].concat(), "geometry.Point", 1, "Geometry (POINT)"),
             Self::Box | Self::Segment | Self::Path | Self::Polygon | Self::Geometry => {
                 let fields = [shape(false), vec![map_field("extensions", ["string"; 2], true)]].concat();
-                // Debezium makes it optional even for a column that takes no nulls.
-                return data_structure(&fields, true, "geometry.Geometry", 2, "Geometry");
+                (fields, "geometry.Geometry", 2, "Geometry")
             }
             Self::Circle => {
                 let center = format!(r#"{{{},"field":"center"}}"#, Self::Point.schema(false));
@@ -124,19 +123,19 @@ impl Spatial {
                 (fields, "SparseDoubleVector", 1, "Sparse double vector")
             }
         };
-        data_structure(&fields, optional, name, version, doc)
+        // Debezium has no stand-in for these, and makes them optional even in a column that takes no nulls.
+        data_structure(&fields, optional || self.zero().is_none(), name, version, doc)
     }
 
     /// The text of the value that stands in for one which is needed and not known. `None` if null does.
     pub(crate) fn zero(self) -> Option<&'static str> {
         match self {
             Self::Point => Some("(0,0)"),
-            Self::Circle => Some("<(0,0),0>"),
-            Self::Line => Some("{0,1,0}"),
+
             Self::Geography => Some("010700000000000000"),
             Self::Vector { .. } => Some("[]"),
             Self::SparseVector => Some("{}/0"),
-            Self::Box | Self::Segment | Self::Path | Self::Polygon | Self::Geometry => None,
+            Self::Box | Self::Segment | Self::Path | Self::Polygon | Self::Circle | Self::Line | Self::Geometry => None,
         }
     }
 

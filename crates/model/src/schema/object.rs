@@ -117,6 +117,9 @@ pub struct Object {
     /// The transaction has written it. Otherwise it is here only for destinations that lack it, and may be stale.
     #[serde(default)]
     pub changed: bool,
+    /// The transactions and subtransactions that wrote its catalog rows. Only an event trigger tells, and only capture hears.
+    #[serde(default, skip_serializing)]
+    pub writers: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -371,6 +374,7 @@ impl Object {
             columns_used: Vec::new(),
             original: None,
             changed: true,
+            writers: Vec::new(),
         }
     }
 

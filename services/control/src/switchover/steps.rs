@@ -83,7 +83,12 @@ pub(crate) fn next(own: &Switchover, overview: &Overview, compared: Option<Resul
                 "its destination is not ready. Mend what follows, or add --force.{}",
                 gate::listed(&obstacles)
             )),
-            Some(view) => (overview.now > own.deadline).then(|| format!("it timed out while {}", described(view))),
+            Some(_) if overview.now <= own.deadline => None,
+            Some(view) if own.step == Step::Comparing => Some(format!(
+                "it timed out while comparing the two schemas, which a long lock at either end holds up; {}",
+                described(view)
+            )),
+            Some(view) => Some(format!("it timed out while {}", described(view))),
         };
         if why.is_some() {
             return Some(Next {

@@ -346,7 +346,7 @@ SELECT coalesce(jsonb_agg(jsonb_strip_nulls(jsonb_build_object(
     'key', ARRAY[class::int8, id::int8, part], 'kind', kind, 'name', name, 'signature', signature, 'definition', definition,
     'whole', CASE WHEN whole IS NOT NULL THEN ARRAY[whole[1]::int8, whole[2]::int8, 0] END,
     'schema', CASE WHEN namespace IS NOT NULL THEN jsonb_build_object('id', namespace::int8, 'name', (parse_ident(namespace::regnamespace::text))[1]) END,
-    'settings', settings, 'detail', detail, 'owner', pg_get_userbyid(owner), 'changed', :changed,
+    'settings', settings, 'detail', detail, 'owner', pg_get_userbyid(owner), 'changed', :changed, 'writers', :writers,
     'comment', (SELECT description FROM pg_description WHERE objoid = id AND classoid = class AND objsubid = part),
     -- How its privileges differ from those of a new object.
     'grants', CASE WHEN acl IS NOT NULL THEN (SELECT jsonb_agg(jsonb_build_object('held', held, 'privilege', privilege_type, 'grantable', is_grantable,

@@ -47,8 +47,8 @@ impl Standalone {
     }
 }
 
-/// `roots` are two arrays, of catalogs and of ids. `changed` says of each object whether it has just been written.
-fn describe_sql(roots: &str, changed: &str) -> String {
+/// `roots` are two arrays, of catalogs and of ids. In a trigger, `changed` says of each object whether it has just been written.
+fn describe_sql(roots: &str, changed: Option<&str>) -> String {
     fill_in(roots, changed, ORIGINAL, &is_scripted("node.class", "node.id"))
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn destination_queries() -> (String, impl Fn(&[Key]) -> String) {
     };
     let standalone = include_str!("standalone.sql").replace(":is_scripted", &is_member("class", "id"));
     (standalone, move |roots: &[Key]| {
-        fill_in(&roots_sql(roots), "true", "NULL::jsonb", &is_member("node.class", "node.id"))
+        fill_in(&roots_sql(roots), None, "NULL::jsonb", &is_member("node.class", "node.id"))
     })
 }
 
@@ -70,7 +70,7 @@ fn roots_sql(roots: &[Key]) -> String {
     format!("{}, {}", oids(roots.iter().map(|key| key.0)), oids(roots.iter().map(|key| key.1)))
 }
 
-fn fill_in(roots: &str, changed: &str, original: &str, is_left_out: &str) -> String {
+fn fill_in(roots: &str, changed: Option<&str>, original: &str, is_left_out: &str) -> String {
     include_str!("describe.sql")
         .replace(":is_scripted", is_left_out)
         .replace(":was_added", &was_added("w"))
@@ -81,7 +81,8 @@ fn fill_in(roots: &str, changed: &str, original: &str, is_left_out: &str) -> Str
         .replace(":money_digits", MONEY_DIGITS)
         .replace(":inherits", &super::layout::inherits("r"))
         .replace(":roots", roots)
-        .replace(":changed", changed)
+        .replace(":changed", changed.unwrap_or("true"))
+        .replace(":writers", changed.map_or("NULL", |_| "array_remove(writers::text[]::int8[], NULL)"))
 }
 
 async fn text(connection: &mut Connection, query: &str) -> Result<String, DbError> {
@@ -100,7 +101,7 @@ pub(super) async fn describe(
     let roots: Vec<Key> = selected.chain(carried.iter().copied().map(Key::relation)).collect();
     let (roots, large_objects) = (roots_sql(&roots), "SELECT EXISTS (SELECT FROM pg_largeobject_metadata)::text");
     let mut description = Description {
-        objects: from_json(&text(connection, &format!("SELECT ({})::text", describe_sql(&roots, "true"))).await?)?,
+        objects: from_json(&text(connection, &format!("SELECT ({})::text", describe_sql(&roots, None))).await?)?,
         others: standalone.iter().map(|object| object.key).collect(),
         has_large_objects: text(connection, large_objects).await? == "true",
         database: text(connection, "SELECT current_database()::text").await?,

@@ -55,7 +55,7 @@ pub fn triggers_sql() -> String {
         .replace(":ours", OURS)
         .replace(":functions", FUNCTIONS)
         .replace(":routes_lock", ROUTES_LOCK)
-        .replace(":describe", &describe_sql("root_classes, root_ids", changed));
+        .replace(":describe", &describe_sql("root_classes, root_ids", Some(changed)));
     format!("{};\n{SET_PRIVILEGES};\n\n{}", create_schema(), body.trim_end())
 }
 

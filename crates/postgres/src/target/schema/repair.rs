@@ -1,12 +1,12 @@
 //! Mends objects that a comparison has found missing or altered.
 //!
 //! Each one's record is made to say what the destination really has. The planner then makes the same statements, under the
-//! same rules of trust, as if the source had just changed it from that. Nothing of the destination's own is dropped.
+//! same rules of trust, as if the source had just changed it from that. An index or a constraint is replaced. What only the destination has stays.
 
 use std::collections::BTreeSet;
 
 use millrace_model::{
-    Code, Finding, Position, Result,
+    Code, Fault, Finding, Position, Result,
     schema::{Column, Description, Detail, Key, Kind, Object, SequenceValues},
 };
 use millrace_schedule::Ledger;
@@ -38,6 +38,13 @@ fn as_found(wanted: &Object, own: &Object) -> Object {
     Object { definition, settings, owner, grants, comment, detail, ..wanted.clone() }
 }
 
+/// No statement changes what these are made of.
+fn must_replace(wanted: &Object, own: &Object) -> bool {
+    matches!(wanted.kind, Kind::Index | Kind::Constraint | Kind::ForeignKey | Kind::Statistics)
+        && wanted.definition.is_some()
+        && (&wanted.definition, &wanted.detail) != (&own.definition, &own.detail)
+}
+
 /// `differing` has the source's keys, each with the destination's object if there is one. Works in the open transaction,
 /// and returns why the destination has refused any.
 pub(in crate::target) async fn mend(
@@ -51,18 +58,19 @@ pub(in crate::target) async fn mend(
     target.begin_schema_work().await?;
     let (mut known, mut recorded) = (Known::default(), Vec::<Record>::new());
     target.fetch(&mut known, &["true".into()]).await?;
-    let mut due = BTreeSet::new();
+    let (mut due, mut replaced) = (BTreeSet::new(), BTreeSet::new());
     for (key, own) in differing {
         let Some(wanted) = description.objects.iter().find(|object| object.key == *key) else { continue };
         match own {
             // A table comes with a load, and a column's values would be missing.
             None if matches!(wanted.kind, Kind::Table | Kind::Column) => {}
-            Some(own) if wanted.kind != Kind::Default => {
+            Some(own) if wanted.kind != Kind::Default && !must_replace(wanted, own) => {
                 due.insert(*key);
                 recorded.extend(known.get(*key).cloned());
                 known.edit(*key, |record| (record.object, record.state) = (as_found(wanted, own), State::Present));
             }
             _ => {
+                replaced.extend(own.as_ref().filter(|own| must_replace(wanted, own)).map(|_| *key));
                 let index = description
                     .objects
                     .iter()
@@ -81,9 +89,18 @@ pub(in crate::target) async fn mend(
         Planner::new(Terms { occasion, is_had: false, position, ledger, selection, rules, powers: &powers }, known);
     planner.altered.notes.clear();
     for object in planner.objects().into_iter().filter(|object| due.contains(&object.key)) {
-        if let Some(refusal) =
-            target.attempt_statements(target.make_unless_risky(&[object], &mut planner, &mut run)).await?
-        {
+        let making = async {
+            let is_replaced = replaced.contains(&object.key);
+            if is_replaced {
+                target.run_step(&planner.make_room(object), &mut run).await?;
+            }
+            target.make_unless_risky(&[object], &mut planner, &mut run).await?;
+            match is_replaced && planner.known.state(object.key) != Some(State::Present) {
+                true => Err(Fault::blocked(format!("{} cannot be replaced now", planner.known.subject(object)), "")),
+                false => Ok(()),
+            }
+        };
+        if let Some(refusal) = target.attempt_statements(making).await? {
             run.notes.push(Code::NotCopied.finding(format!("{}.", refusal.cause)));
             planner.known.remove(object.key);
             if let Some(record) = recorded.iter().find(|record| record.object.key == object.key) {

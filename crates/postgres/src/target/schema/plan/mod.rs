@@ -208,6 +208,12 @@ impl<'a> Planner<'a> {
         }
     }
 
+    /// Takes away what the destination has under the name of a part that is about to be created.
+    pub(crate) fn make_room(&mut self, object: &Object) -> Step {
+        let statements = self.writer().drop(object);
+        Step { treatment: Treatment::Make, ..self.step(object, statements) }
+    }
+
     fn writer(&mut self) -> Writer<'_> {
         Writer { known: &self.known, powers: self.terms.powers, notes: &mut self.altered.notes }
     }
