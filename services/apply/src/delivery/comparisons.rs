@@ -61,7 +61,7 @@ pub(crate) struct Comparisons {
 }
 
 pub(crate) enum News {
-    Ended(Result<Outcome>),
+    Ended(Box<Result<Outcome>>),
     Scheduled,
     /// Something may be due.
     Other,
@@ -91,14 +91,14 @@ impl Comparisons {
             running.step = Step::Started(start);
             return News::Other;
         }
-        News::Ended(
+        News::Ended(Box::new(
             running
                 .task
                 .join_next()
                 .await
                 .expect("there is one task")
                 .unwrap_or_else(|error| Err(Fault::passing(error))),
-        )
+        ))
     }
 
     /// PostgreSQL describes an object as it is now, so one that a migration has changed since the snapshot seems to differ.
@@ -365,7 +365,7 @@ impl Delivery<'_> {
 
     pub(super) async fn take_news(&mut self, news: News) -> Result<()> {
         match news {
-            News::Ended(outcome) => self.end_comparison(outcome).await,
+            News::Ended(outcome) => self.end_comparison(*outcome).await,
             News::Scheduled => {
                 let every = self.stream.settings.diff_every;
                 self.comparisons.scheduled_at = every.and_then(|every| Instant::now().checked_add(every.0));
