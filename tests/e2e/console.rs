@@ -337,3 +337,22 @@ fn it_calls_nothing_equal_or_well_that_is_not_and_blames_the_store_when_that_is_
     assert_says(browser.evaluate("document.title").as_str().unwrap(), &["not known"]);
     assert!(!shown(&browser, "#offline").contains("control service"));
 }
+
+#[test]
+fn it_offers_no_force_that_cannot_work_and_calls_no_stuck_removal_well() {
+    let server = crate::private_server();
+    let mut pair = Pair::on(&server, ITEMS);
+    pair.millrace.serve(&pair.target, &pair.definitions(), &["--monitor-interval", "1s"]);
+    pair.millrace.wait();
+    let browser = open_page(&pair.millrace, "stream/mirror/target");
+    pair.source.sql("INSERT INTO item VALUES (6)");
+    pair.millrace.wait();
+    pair.millrace.run(&["passthrough", "mirror", "--sql", "SELECT 1 / 0"]);
+    browser.until_shown(&["division by zero", "Skip it", "last at"]);
+    assert!(!shown(&browser, "main").contains("Force it"));
+
+    server.0.crash();
+    let _removal = millrace_rig::Process(pair.millrace.command(&["remove", "mirror"]).spawn().unwrap());
+    browser.click("//nav/a[text()='Overview']");
+    browser.until_shown(&["1 removal not finished", "clearing the source"]);
+}

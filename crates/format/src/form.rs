@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 use millrace_model::{
-    Change, Conflict, ConflictKind, Shape, ShapeColumn, TableName, TableRef,
+    Change, Conflict, ConflictKind, Shape, ShapeColumn, TableName, TableRef, schema,
     schema::{Detail, Key, Kind, Object, Order},
 };
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,9 @@ pub struct Form {
     /// Set if its primary key has other columns than those.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub other_primary_key: Option<Vec<String>>,
+    /// Those of `money` in its database, unless they are the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction_digits: Option<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,7 +73,13 @@ pub struct Alteration {
 
 impl Form {
     /// `parts` are the table's.
-    fn of(table: &TableRef, database: &str, parts: &[&Object], labels: &dyn Fn(u32) -> Option<Vec<String>>) -> Self {
+    fn of(
+        described: &schema::Table,
+        database: &str,
+        parts: &[&Object],
+        labels: &dyn Fn(u32) -> Option<Vec<String>>,
+    ) -> Self {
+        let table = &described.table;
         let (mut columns, mut identity) = (BTreeMap::new(), Vec::new());
         for (object, column) in parts.iter().filter_map(|object| Some((object, object.column()?))) {
             let default = parts.iter().find(|part| part.kind == Kind::Default && part.name == object.key.2.to_string());
@@ -103,6 +112,7 @@ impl Form {
             database: database.into(),
             columns: columns.into_values().collect(),
             key: primary.unwrap_or(identity),
+            fraction_digits: described.fraction_digits,
             other_primary_key,
         }
     }
@@ -144,10 +154,11 @@ impl Table {
             columns: Vec::new(),
             key: Vec::new(),
             other_primary_key: None,
+            fraction_digits: None,
         };
         let form = form.cloned().unwrap_or_else(unknown);
         let column = |sent: &ShapeColumn| {
-            let own = Type::of_id(sent.type_id, sent.type_modifier);
+            let own = Type::of_sent(sent, form.fraction_digits);
             let known = form.columns.iter().find(|column| column.name == sent.name).cloned();
             // Without event triggers the form may be behind.
             let fits = |known: &ColumnForm| {
@@ -277,9 +288,8 @@ impl Forms {
                 self.get(id)?.columns.iter().find(|column| column.kind.base.id == type_id)?.kind.labels.clone()
             };
             let own = parts.get(&Key::relation(id)).map_or(&[][..], Vec::as_slice);
-            let form = Form::of(&table.table, database, own, &|type_id| {
-                enums.get(&type_id).cloned().or_else(|| earlier(type_id))
-            });
+            let form =
+                Form::of(table, database, own, &|type_id| enums.get(&type_id).cloned().or_else(|| earlier(type_id)));
             (self.set(id, Some(form.clone())), form)
         });
         learned.collect()

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use millrace_model::{money, schema::BaseType};
+use millrace_model::{ShapeColumn, money, schema::BaseType};
 use serde::{Deserialize, Serialize};
 
 /// How its values are written.
@@ -58,6 +58,13 @@ impl Type {
             base: BaseType { id: own, name: name.into(), modifier, is_array: id == array, fraction_digits: None },
             labels: None,
         }
+    }
+
+    /// That of a column of which only the log has told. `fraction_digits` are those of its table's database.
+    pub fn of_sent(sent: &ShapeColumn, fraction_digits: Option<u8>) -> Self {
+        let mut own = Self::of_id(sent.type_id, sent.type_modifier);
+        own.base.fraction_digits = fraction_digits.filter(|_| own.base.id == money::TYPE_ID);
+        own
     }
 
     /// Reads what [`Type::sql`] writes, and the catalog's names. No text of it reaches a database.

@@ -25,6 +25,20 @@ pub struct DatabaseFacts {
     pub instance: String,
     pub name: String,
     pub locale: Locale,
+    #[serde(default)]
+    pub partition_triggers: Vec<PartitionTrigger>,
+    /// Those that the tables or their columns' types belong to.
+    #[serde(default)]
+    pub needed_extensions: Vec<String>,
+}
+
+/// A trigger that fires otherwise on a partition than on its parent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PartitionTrigger {
+    /// As in SQL.
+    pub table: String,
+    pub name: String,
+    pub firing: char,
 }
 
 /// Who may use a database, and with which settings.
@@ -36,6 +50,29 @@ pub struct Access {
     pub is_open: bool,
     pub roles: Vec<Role>,
     pub settings: Vec<Setting>,
+    pub extensions: Vec<String>,
+    pub built_in_grants: Vec<BuiltInGrant>,
+}
+
+/// How the privileges on an object of PostgreSQL's own, or of an extension's, have been changed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BuiltInGrant {
+    /// As it follows `ON`.
+    pub object: String,
+    pub extension: Option<String>,
+    /// `None` for `PUBLIC`.
+    pub role: Option<String>,
+    pub privilege: String,
+    /// False if it has been revoked.
+    pub held: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Creatable {
+    Schemas,
+    TemporaryTables,
+    InPublic,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,6 +81,9 @@ pub struct Role {
     pub is_superuser: bool,
     pub can_log_in: bool,
     pub can_connect: bool,
+    /// As `ALTER ROLE` names them.
+    pub attributes: Vec<String>,
+    pub may_create: Vec<Creatable>,
     /// `CONNECT` has been granted to it by name.
     pub is_admitted: bool,
     pub member_of: Vec<String>,

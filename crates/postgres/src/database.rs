@@ -1,10 +1,11 @@
 //! What both ends are asked about their databases, and what it means where the answers differ.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_model::{
     Code, Finding,
-    database::{Access, DatabaseFacts, Locale, Role, Setting},
+    compare::SchemaDifference,
+    database::{Access, BuiltInGrant, Creatable, DatabaseFacts, Locale, PartitionTrigger, Role, Setting},
     quote_identifier, quote_literal,
 };
 
@@ -102,6 +103,88 @@ fn setting_finding(setting: &Setting, database: &str, is_there: bool) -> Finding
         .finding(format!("the destination {how} the setting {}. Run ALTER {subject} {statement}.", setting.name))
 }
 
+/// `own` is the role at the destination.
+fn rights_findings(role: &Role, own: &Role, database: &str) -> Vec<Finding> {
+    let name = quote_identifier(&role.name);
+    let mut changes: Vec<&str> =
+        role.attributes.iter().filter(|it| !own.attributes.contains(it)).map(String::as_str).collect();
+    let bypasses = |role: &Role| role.attributes.iter().any(|it| it == "BYPASSRLS");
+    changes.extend((bypasses(own) && !bypasses(role)).then_some("NOBYPASSRLS"));
+    let attributes = (!changes.is_empty()).then(|| {
+        format!(
+            "the role {name} has other attributes at the destination. Run ALTER ROLE {name} {} there.",
+            changes.join(" ")
+        )
+    });
+    let lacking = role.may_create.iter().filter(|it| role.can_log_in && !own.may_create.contains(it)).map(|what| {
+        let (what, grant) = match what {
+            Creatable::Schemas => ("schemas", format!("CREATE ON DATABASE {database}")),
+            Creatable::TemporaryTables => ("temporary tables", format!("TEMPORARY ON DATABASE {database}")),
+            Creatable::InPublic => ("objects in the schema public", "CREATE ON SCHEMA public".into()),
+        };
+        format!("the role {name} may create {what} at the source, and not at the destination. Run GRANT {grant} TO {name} there.")
+    });
+    attributes.into_iter().chain(lacking).map(|message| Code::RoleDiffers.finding(message)).collect()
+}
+
+/// A hosted service has its own idea of who may use PostgreSQL's objects, so only the users' roles count for those.
+fn built_in_findings(source: &Access, roles: &[&Role], destination: &Access) -> Vec<Finding> {
+    let counts = |grant: &&BuiltInGrant| {
+        let is_users = |name: &String| {
+            *name != source.own_role && roles.iter().any(|role| role.name == *name && !role.is_superuser)
+        };
+        grant.extension.as_ref().is_none_or(|name| destination.extensions.contains(name))
+            && grant.role.as_ref().map_or(grant.extension.is_some(), is_users)
+            && !destination.built_in_grants.contains(grant)
+    };
+    let lacking: Vec<&BuiltInGrant> = source.built_in_grants.iter().filter(counts).collect();
+    let mut by_extension: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for grants in
+        lacking.chunk_by(|one, next| (&one.object, &one.role, one.held) == (&next.object, &next.role, next.held))
+    {
+        let BuiltInGrant { object, extension, role, held, .. } = grants[0];
+        let (privileges, role) = (
+            list(grants.iter().map(|it| &it.privilege), ", "),
+            role.as_deref().map_or("PUBLIC".into(), quote_identifier),
+        );
+        let (verb, preposition) = if *held { ("GRANT", "TO") } else { ("REVOKE", "FROM") };
+        let statement = format!("{verb} {privileges} ON {object} {preposition} {role}");
+        by_extension.entry(extension.as_deref().unwrap_or("PostgreSQL")).or_default().push(statement);
+    }
+    let finding = |(maker, statements): (&str, Vec<String>)| {
+        Code::RoleDiffers.finding(format!(
+            "objects of {maker} have other privileges at the destination. Run {} there.",
+            statements.join("; ")
+        ))
+    };
+    by_extension.into_iter().map(finding).collect()
+}
+
+/// Only a parent's triggers follow, and its partitions get them as they are there.
+pub(crate) fn partition_trigger_differences(
+    source: &DatabaseFacts,
+    destination: &DatabaseFacts,
+) -> Vec<SchemaDifference> {
+    let lacking = source.partition_triggers.iter().filter(|own| !destination.partition_triggers.contains(own));
+    let difference = |PartitionTrigger { table, name, firing }: &PartitionTrigger| {
+        let how = match firing {
+            'D' => "DISABLE",
+            'A' => "ENABLE ALWAYS",
+            'R' => "ENABLE REPLICA",
+            _ => "ENABLE",
+        };
+        let name = quote_identifier(name);
+        SchemaDifference::new(
+            format!("trigger {name} on {table}"),
+            format!(
+                "at the source it fires otherwise than on its parent, which does not follow. It needs ALTER TABLE {table} {how} TRIGGER {name}; \
+                 where Millrace has disabled the parent's, only after the switchover"
+            ),
+        )
+    };
+    lacking.map(difference).collect()
+}
+
 /// What would keep the source's users from working at the destination. `named` are those that its objects name.
 pub(crate) fn access_findings(
     source: &Access,
@@ -121,9 +204,13 @@ pub(crate) fn access_findings(
             continue;
         };
         if role.can_log_in && !own.can_log_in {
-            let message =
-                format!("the role {name} cannot log in at the destination. Run ALTER ROLE {name} LOGIN there.");
+            let message = format!(
+                "the role {name} cannot log in at the destination. Run ALTER ROLE {name} LOGIN CONNECTION LIMIT -1 VALID UNTIL 'infinity' there."
+            );
             findings.push(Code::RoleDiffers.finding(message));
+        }
+        if !role.is_superuser && !own.is_superuser && role.name != source.own_role {
+            findings.extend(rights_findings(role, own, &database));
         }
         let counts = |group: &&String| group.starts_with("pg_") || roles.iter().any(|role| role.name == **group);
         let lacking = role.member_of.iter().filter(counts).filter(|group| !own.member_of.contains(group));
@@ -141,6 +228,7 @@ pub(crate) fn access_findings(
             )));
         }
     }
+    findings.extend(built_in_findings(source, &roles, destination));
     if source.is_open != destination.is_open {
         let (who, statement) = match source.is_open {
             true => ("only some", format!("GRANT CONNECT ON DATABASE {database} TO PUBLIC")),

@@ -12,12 +12,14 @@ pub(crate) fn was_added(entry: &str) -> String {
     )
 }
 
-/// That an object is an extension's member, other than a configuration table or a table that was added to it later.
+/// That an object is an extension's member, other than a configuration table, a sequence of one, or a table that was added to it later.
 pub(crate) fn is_scripted(class: &str, id: &str) -> String {
     format!(
         "EXISTS (SELECT FROM pg_depend entry WHERE entry.classid = {class} AND entry.objid = {id} AND entry.deptype = 'e'
             AND NOT (entry.classid = 'pg_class'::regclass AND (SELECT extname <> ALL ({OF_ONE_SERVER})
-                AND (entry.objid = ANY (coalesce(extconfig, '{{}}')) OR {}) FROM pg_extension WHERE oid = entry.refobjid)) OFFSET 0)",
+                AND (entry.objid = ANY (coalesce(extconfig, '{{}}')) OR {}
+                 OR EXISTS (SELECT FROM pg_depend owning JOIN pg_sequence ON seqrelid = owning.objid WHERE owning.classid = entry.classid
+                     AND owning.objid = entry.objid AND owning.refclassid = entry.classid AND owning.refobjid = ANY (extconfig))) FROM pg_extension WHERE oid = entry.refobjid)) OFFSET 0)",
         was_added("entry")
     )
 }

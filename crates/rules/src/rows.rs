@@ -58,7 +58,7 @@ impl RowShaper {
         let columns: Vec<BoundColumn> = (1..).zip(&input.columns).map(bound).collect();
         // Columns are logged in the order of their numbers, so a name has passed to another column unannounced.
         if !columns.iter().map(|column| column.number).filter(|number| *number > 0).is_sorted()
-            && rule_hides_columns(binding)
+            && (rule_hides_columns(binding) || !binding.rule.mode().is_copy())
         {
             return Err(SWAPPED_NAMES.into());
         }

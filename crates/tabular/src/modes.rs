@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use millrace_format::Type;
-use millrace_model::{
-    Change, Conflict, ConflictKind, Fault, Result, Shape, ShapeColumn, TableName, Value, money, schema::BaseType,
-};
+use millrace_model::{Change, Conflict, ConflictKind, Fault, Result, Shape, ShapeColumn, TableName, Value};
 use millrace_schedule::{LastRow, Refusal, runs::runs, wrong_signature};
 
 use crate::{
@@ -22,12 +20,7 @@ impl Tabular {
         let found = self.session.driver.parameters(&name).await;
         let found = found.map_err(|error| error.fault("look for a procedure at the destination"))?;
         let form = self.forms.named(&shape.name);
-        let base = |sent: &ShapeColumn| {
-            let known = form.and_then(|form| form.column(&sent.name));
-            let fraction_digits =
-                known.and_then(|own| own.base.fraction_digits).filter(|_| sent.type_id == money::TYPE_ID);
-            BaseType { fraction_digits, ..Type::of_id(sent.type_id, sent.type_modifier).base }
-        };
+        let base = |sent: &ShapeColumn| Type::of_sent(sent, form.and_then(|form| form.fraction_digits)).base;
         let mapped = |(column, sent): (_, &ShapeColumn)| Mapped {
             column,
             quoted: String::new(),

@@ -16,7 +16,8 @@ fn mirror_tries_both_ends_and_leaves_nothing_behind() {
 
     let role = format!("powerless_{}", pair.target.name);
     pair.target.sql(&format!("CREATE ROLE {role} LOGIN"));
-    dry_run(&pair.target.url_as(&role)).expect(1, &["GRANT"]);
+    pair.source.sql("CREATE EXTENSION earthdistance CASCADE; CREATE TABLE place (at earth)");
+    dry_run(&pair.target.url_as(&role)).expect(1, &["GRANT", "CREATE EXTENSION \"earthdistance\""]);
     let other = format!("{}_utf8", pair.target.name);
     pair.target.sql(&format!("CREATE DATABASE {other} TEMPLATE template0 LOCALE 'C.UTF-8'"));
     dry_run(&TARGETS.existing(&other).url()).expect(1, &["ctype", "item_lower_idx"]);

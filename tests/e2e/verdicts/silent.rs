@@ -53,7 +53,8 @@ fn the_users_rows_in_an_extensions_configuration_table_are_followed() {
     for database in [&pair.source, &pair.target] {
         // As a script does that calls pg_extension_config_dump.
         database.sql(
-            "CREATE EXTENSION citext; CREATE TABLE settings (name text PRIMARY KEY, is_built_in bool);
+            "CREATE EXTENSION citext; CREATE TABLE settings (name text PRIMARY KEY, is_built_in bool, id serial);
+             ALTER EXTENSION citext ADD SEQUENCE settings_id_seq;
              INSERT INTO settings VALUES ('standard', true); ALTER EXTENSION citext ADD TABLE settings;
              UPDATE pg_extension SET extconfig = ARRAY['settings'::regclass], extcondition = '{WHERE NOT is_built_in}'
              WHERE extname = 'citext'",
@@ -102,7 +103,7 @@ fn a_history_loses_no_change_around_a_column_that_is_added_unannounced() {
     assert_eq!(pair.target.sql(HISTORY), changes);
     assert_eq!(pair.target.sql("SELECT n FROM item WHERE millrace_op = 'update'"), "8");
 
-    stops_with(&pair, "mirror/sqlite", &["unannounced", "the columns that the source's has now"]);
+    stops_with(&pair, "mirror/sqlite", &["unannounced", "Add, rename or retype"]);
     sqlite.sql("ALTER TABLE item ADD n INTEGER");
     pair.millrace.ok(&["resume", "mirror/sqlite"]);
     pair.millrace.wait();
@@ -113,7 +114,7 @@ fn a_history_loses_no_change_around_a_column_that_is_added_unannounced() {
 fn a_history_stops_at_a_column_that_is_renamed_unannounced() {
     let (pair, _sqlite) = histories();
     pair.source.sql("BEGIN; ALTER TABLE item RENAME label TO title; INSERT INTO item VALUES (6, 'new'); COMMIT");
-    stops_with(&pair, STREAM, &["unannounced", "--force"]);
+    stops_with(&pair, STREAM, &["title", "--force"]);
     pair.target.sql("ALTER TABLE item RENAME label TO title");
     pair.millrace.ok(&["resume", STREAM]);
     pair.millrace.try_wait(&[STREAM]).expect(0, &[]);
@@ -134,4 +135,21 @@ fn skipped_transactions_are_counted_apart() {
     pair.millrace.ok(&["skip", STREAM, "--sequence", &sequence]);
     pair.millrace.wait();
     assert_eq!(pair.millrace.stream(STREAM)["skipped"], 1);
+}
+
+#[test]
+fn a_history_files_no_value_under_another_column_or_as_another_type() {
+    let (pair, sqlite) = histories();
+    pair.source.sql("BEGIN; ALTER TABLE item ALTER id TYPE text; INSERT INTO item VALUES ('007'); COMMIT");
+    stops_with(&pair, "mirror/sqlite", &["turned into a number"]);
+    assert_eq!(sqlite.sql(HISTORY), "");
+    stops_with(&pair, STREAM, &["another type", "--force"]);
+    pair.millrace.ok(&["resume", STREAM, "--force"]);
+    pair.millrace.try_wait(&[STREAM]).expect(0, &[]);
+
+    pair.source.sql(
+        "BEGIN; ALTER TABLE item RENAME id TO other; ALTER TABLE item RENAME label TO id; ALTER TABLE item RENAME other TO label;
+         INSERT INTO item VALUES ('8', 'eight'); COMMIT",
+    );
+    stops_with(&pair, STREAM, &["swapped names", "--force"]);
 }

@@ -50,3 +50,51 @@ fn it_copies_unlogged_tables_while_writes_are_blocked() {
     assert_eq!(pair.target.sql("INSERT INTO session (item) VALUES (4); TABLE session ORDER BY id"), "2|2\n3|3\n4|4");
     assert!(pair.source.try_sql("INSERT INTO session (item) VALUES (4)").is_err());
 }
+
+/// Runs at the target what each finding's remedy says.
+fn follow_remedies(pair: &Pair) {
+    let refusal = pair.millrace.run(&["switchover", STREAM, "--dry-run"]).stderr;
+    for (_, remedy) in refusal.lines().filter_map(|line| line.strip_suffix(" there.")?.rsplit_once(". Run ")) {
+        pair.target.sql(remedy);
+    }
+}
+
+#[test]
+fn it_refuses_until_roles_have_their_attributes_and_their_rights_on_built_in_objects() {
+    let pair = Pair::new(&format!("{ITEMS} CREATE EXTENSION pgcrypto"));
+    let role = format!("reports_{}", pair.source.name);
+    pair.source.sql(&format!(
+        "CREATE ROLE {role} LOGIN BYPASSRLS; GRANT SELECT ON item TO {role}; GRANT CREATE ON DATABASE {} TO {role};
+         GRANT EXECUTE ON FUNCTION pg_stat_reset TO {role}; REVOKE EXECUTE ON FUNCTION gen_salt(text) FROM PUBLIC",
+        pair.source.name
+    ));
+    pair.target.sql(&format!("CREATE ROLE {role} LOGIN NOINHERIT CONNECTION LIMIT 0"));
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+    let said =
+        ["cannot log in", "BYPASSRLS INHERIT", "may create schemas", "pg_stat_reset", "gen_salt(text) FROM PUBLIC"];
+    pair.millrace.run(&["switchover", STREAM]).expect(1, &said);
+    follow_remedies(&pair);
+    pair.millrace.ok(&["switchover", STREAM]);
+    pair.target.sql(&format!("SET ROLE {role}; CREATE SCHEMA own; SELECT pg_stat_reset()"));
+    assert!(pair.target.try_sql(&format!("SET ROLE {role}; SELECT gen_salt('bf')")).is_err());
+}
+
+#[test]
+fn triggers_and_foreign_keys_of_partitions_and_unlogged_tables_end_as_at_the_source() {
+    let mut pair = Pair::new(&format!(
+        "{ITEMS} CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE UNLOGGED TABLE cache (item int REFERENCES item); CREATE TRIGGER watch AFTER INSERT ON cache EXECUTE FUNCTION nothing();
+         CREATE TABLE whole (n int) PARTITION BY LIST (n); CREATE TABLE part PARTITION OF whole DEFAULT;
+         CREATE TRIGGER watch AFTER INSERT ON whole FOR EACH ROW EXECUTE FUNCTION nothing(); ALTER TABLE part DISABLE TRIGGER watch"
+    ));
+    let role = crate::privileges::plain_role(&pair.target);
+    pair.millrace.mirror(&pair.source.url(), &pair.target.url_as(&role), &[]);
+    pair.millrace.wait();
+    pair.millrace.run(&["switchover", STREAM]).expect(1, &["ALTER TABLE public.part DISABLE TRIGGER"]);
+    pair.source.sql("ALTER TABLE part ENABLE TRIGGER watch");
+    pair.millrace.ok(&["switchover", STREAM]);
+    pair.target.until(
+        "SELECT NOT EXISTS (SELECT FROM pg_trigger WHERE tgenabled <> 'O') AND NOT EXISTS (SELECT FROM pg_constraint WHERE condeferrable)",
+    );
+}

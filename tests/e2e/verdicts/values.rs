@@ -111,3 +111,62 @@ fn a_column_that_debeziums_format_leaves_out_is_a_finding() {
     until("it is reported", || codes(&pair).contains(&"column_left_out".into()));
     pair.millrace.run(&["check"]).expect(1, &["public.t lack both_of (pair),"]);
 }
+
+#[test]
+fn a_sqlite_site_uploads_money_as_the_amount_that_it_shows() {
+    let mut pair = Pair::on(&Postgres::with_locale("ja_JP.UTF-8"), "");
+    pair.source.sql(&format!("ALTER DATABASE {} SET lc_monetary = 'ja_JP.UTF-8'", pair.source.name));
+    pair.source.sql("CREATE TABLE price (id int PRIMARY KEY, yen money); INSERT INTO price VALUES (1, 1234)");
+    pair.millrace.set("MILLRACE_SECRET_SITE", "the site's secret");
+    pair.millrace.write("site.key", "the site's secret");
+    let site = millrace_rig::Other::sqlite(pair.millrace.folder(), "site.db");
+    let definitions = format!(
+        "sources.source.url = '{}'\ndestinations.site = {{ url = 'mailbox:site', upload = ['price'], key = '${{secret:site}}' }}\n\
+         subscriptions.s = {{ source = 'source', destinations = ['site'] }}",
+        pair.source.url()
+    );
+    pair.millrace.serve(&pair.target, &definitions, &[]);
+    let exchange = || {
+        let sync = [
+            "remote",
+            "sync",
+            "--mailbox",
+            "millrace-files/site",
+            "--database",
+            "sqlite:millrace-files/site.db",
+            "--key",
+            "site.key",
+        ];
+        for _ in 0..2 {
+            pair.millrace.wait();
+            pair.millrace.ok(&sync);
+        }
+    };
+    exchange();
+    site.sql("UPDATE price SET yen = yen + 1");
+    site.sql("INSERT INTO price VALUES (2, '500')");
+    site.sql("INSERT INTO price VALUES (3, '0.5')");
+    exchange();
+    assert_eq!(pair.source.sql("SELECT id, yen::numeric FROM price ORDER BY id"), "1|1235\n2|500");
+    assert_eq!(site.sql("SELECT * FROM price ORDER BY id"), "1|1235\n2|500");
+}
+
+#[test]
+fn money_that_is_added_unannounced_has_its_amount_too() {
+    let mut pair = Pair::on(&Postgres::with_locale("ja_JP.UTF-8"), "");
+    let role = crate::privileges::plain_role(&pair.source);
+    pair.source.sql(&format!(
+        "ALTER ROLE ALL SET lc_monetary = 'ja_JP.UTF-8'; ALTER ROLE {role} REPLICATION; SET ROLE {role}; {}",
+        crate::ITEMS
+    ));
+    let definitions = format!(
+        "sources.source.url = '{}'\ndestinations.lines.url = 'file:lines'\nsubscriptions.s = {{ source = 'source', destinations = ['lines'] }}",
+        pair.source.url_as(&role)
+    );
+    pair.millrace.serve(&pair.target, &definitions, &[]);
+    pair.millrace.wait();
+    pair.source.sql("ALTER TABLE item ADD yen money; UPDATE item SET yen = 1234 WHERE id = 1");
+    pair.millrace.wait();
+    let lines = files(&pair.millrace, "lines").concat();
+    assert!(lines.contains(r#""yen":"1234""#) && !lines.contains('$'), "{lines}");
+}

@@ -201,6 +201,9 @@ pub struct Table {
     pub file: u32,
     /// How many generations of parents it has.
     pub depth: u32,
+    /// Those of `money` in its database, unless they are the usual two. A column that is added unannounced has them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction_digits: Option<u8>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

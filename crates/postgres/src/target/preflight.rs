@@ -34,6 +34,20 @@ struct Present {
     is_extensions: bool,
 }
 
+#[derive(Deserialize)]
+struct LackingExtension {
+    name: String,
+    is_available: bool,
+}
+
+/// Those that the role cannot create. A hosted service lets a role of its own do that.
+const LACKING_EXTENSIONS: &str = "
+    SELECT wanted AS name, own.name IS NOT NULL AS is_available FROM unnest(ARRAY[:names]::text[]) wanted
+        LEFT JOIN pg_available_extensions own ON name = wanted
+        LEFT JOIN pg_available_extension_versions v ON (v.name, version) = (own.name, default_version)
+    WHERE own.name IS NULL OR installed_version IS NULL AND superuser AND NOT trusted AND NOT EXISTS (
+        SELECT FROM pg_roles WHERE rolname = current_user AND rolsuper OR rolname ~ '(superuser|_admin)$' AND pg_has_role(oid, 'MEMBER'))";
+
 fn rights_sql(tables: &[TableName]) -> String {
     format!(
         "WITH wanted AS (SELECT own.*, n.oid AS namespace, c.oid AS id, relkind
@@ -95,6 +109,16 @@ pub(super) async fn findings(target: &Target, planned: &Preflight) -> Result<Vec
     }
     let mut findings = privilege_findings(&rights, &facts.name);
     findings.extend(planned.source.iter().flat_map(|source| locale_findings(&source.locale, &facts.locale)));
+    let extensions = planned.source.iter().flat_map(|source| &source.needed_extensions).map(|name| literal(name));
+    for LackingExtension { name, is_available } in
+        read(target, &LACKING_EXTENSIONS.replace(":names", &list(extensions, ", "))).await?
+    {
+        let name = quote_identifier(&name);
+        findings.push(match is_available {
+            true => Code::MissingPrivilege.finding(format!("only a superuser may create the extension {name}, which the tables need. Have one run CREATE EXTENSION {name} at the destination, in the schema that has it at the source.")),
+            false => Code::DestinationUnusable.finding(format!("the destination's server lacks the extension {name}, which the tables need. Install it there.")),
+        });
+    }
     let own =
         format!("SELECT table_name FROM millrace.done_tables WHERE stream = {}", literal(target.stream.id.as_str()));
     let own = if rights.has_records { read::<Named>(target, &own).await? } else { Vec::new() };

@@ -25,8 +25,12 @@ const PAUSE: Duration = Duration::from_millis(200);
 /// The stream's records `o`, each with the table `c` that it is, or is a part of.
 const RECORDS: &str = "
     (SELECT key, whole, name, state, record::json -> 'object' AS object FROM millrace.done_objects WHERE stream = :stream) o
-    LEFT JOIN millrace.done_tables t ON t.stream = :stream AND table_id::text = split_part(coalesce(whole, key), ' ', 2)
-    LEFT JOIN pg_class c ON c.oid = to_regclass(table_name)";
+    LEFT JOIN pg_class c ON c.oid = :table";
+
+/// The oid of the table that has a record with this key.
+pub(super) fn recorded_table(key: &str) -> String {
+    format!("(\n{})", include_str!("recorded_table.sql").replace(":key", key))
+}
 
 /// The constraints that have been dropped for a load, or for a table that is set aside, and any index that is not built.
 const LACKING: &str = "
@@ -126,7 +130,9 @@ impl Target {
     }
 
     async fn about_stream(&self, sql: &str) -> Result<Vec<Vec<String>>> {
-        let sql = sql.replace(":records", RECORDS).replace(":replica", &self.replica.to_string());
+        let sql = sql
+            .replace(":records", &RECORDS.replace(":table", &recorded_table("coalesce(o.whole, o.key)")))
+            .replace(":replica", &self.replica.to_string());
         self.text_rows(&sql.replace(":stream", &literal(self.stream.id.as_str()))).await.doing(DOING)
     }
 

@@ -30,8 +30,7 @@ const FIRE_AS_AT_SOURCE: &str = "DECLARE statement text; BEGIN
             CASE firing WHEN 'O' THEN 'ENABLE' WHEN 'A' THEN 'ENABLE ALWAYS' ELSE 'ENABLE REPLICA' END, kind, name)
         FROM (SELECT stream, whole, name, record::jsonb #>> '{object,kind}' AS kind, record::jsonb #>> '{object,detail,firing}' AS firing
               FROM millrace.done_objects WHERE stream = :stream AND state = 'present') AS part
-        JOIN millrace.done_tables t ON t.stream = part.stream AND table_id::text = split_part(whole, ' ', 2)
-        JOIN pg_catalog.pg_class c ON c.oid = to_regclass(table_name) AND pg_has_role(relowner, 'USAGE')
+        JOIN pg_catalog.pg_class c ON c.oid = :table AND pg_has_role(relowner, 'USAGE')
         WHERE firing <> 'D' AND firing <> CASE kind
             WHEN 'trigger' THEN (SELECT tgenabled::text FROM pg_catalog.pg_trigger WHERE tgrelid = c.oid AND tgname = name)
             WHEN 'rule' THEN (SELECT ev_enabled::text FROM pg_catalog.pg_rewrite WHERE ev_class = c.oid AND rulename = name) END
@@ -39,7 +38,14 @@ const FIRE_AS_AT_SOURCE: &str = "DECLARE statement text; BEGIN
 END";
 
 pub(super) fn fire_as_at_source_sql(stream: &Id) -> String {
-    format!("DO {}", literal(&FIRE_AS_AT_SOURCE.replace(":stream", &literal(stream.as_str()))))
+    format!(
+        "DO {}",
+        literal(
+            &FIRE_AS_AT_SOURCE
+                .replace(":table", &super::release::recorded_table("part.whole"))
+                .replace(":stream", &literal(stream.as_str()))
+        )
+    )
 }
 
 /// Makes this stream's tables fit for the application, and takes off what an earlier switchover has put on them.

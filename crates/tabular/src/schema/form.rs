@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use millrace_format::Type;
 use millrace_model::{
     Fault, Result, Shape, ShapeColumn, TableName, TableRef,
     schema::{self, BaseType, Detail, Dropped, Key, Kind, Meaning, Object},
@@ -28,6 +29,9 @@ pub(crate) struct Form {
     pub is_kept: bool,
     /// It has rows or columns that the source has dropped.
     pub holds_more: bool,
+    /// Those of `money` at the source, unless they are the usual ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fraction_digits: Option<u8>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -91,11 +95,13 @@ pub(crate) struct Told<'a> {
     pub labels: BTreeMap<u32, &'a Vec<(u32, String)>>,
     /// `None` for a description, which leaves nothing out.
     pub dropped: Option<&'a [Dropped]>,
+    fraction_digits: Option<u8>,
 }
 
 impl<'a> Told<'a> {
     pub(crate) fn new(objects: &'a [Object], dropped: Option<&'a [Dropped]>) -> Self {
-        let mut told = Self { parts: BTreeMap::new(), labels: BTreeMap::new(), dropped };
+        let fraction_digits = objects.iter().find_map(|object| object.table()?.fraction_digits);
+        let mut told = Self { parts: BTreeMap::new(), labels: BTreeMap::new(), dropped, fraction_digits };
         // Under a snapshot from before another's change, the catalog shows two versions of a row.
         let mut objects: Vec<&Object> = objects.iter().collect();
         objects.sort_by_key(|object| object.changed);
@@ -139,6 +145,9 @@ impl<'a> Told<'a> {
     /// The form with its parts as the source has them now. Each keeps its name at the destination; a new one has none.
     pub(crate) fn update(&self, mut form: Form) -> Form {
         let (id, parts) = (form.table.id, self.parts.get(&form.table.id).map_or(&[][..], Vec::as_slice));
+        if !parts.is_empty() {
+            form.fraction_digits = self.fraction_digits;
+        }
         let is_trusted = |object: &Object| self.dropped.is_none() || object.changed;
         let column_key = |number: i32| Key(Key::relation(id).0, id, number);
         form.columns.iter_mut().for_each(|column| column.is_kept |= self.is_gone(column_key(column.number), parts));
@@ -180,6 +189,19 @@ impl<'a> Told<'a> {
     }
 }
 
+/// The type of a column's values in the log. Without event triggers, its form may be behind.
+pub(crate) fn sent_type(form: Option<&Form>, sent: &ShapeColumn) -> BaseType {
+    let is_current = |own: &&ColumnForm| {
+        own.type_id == sent.type_id
+            || sent.type_modifier == ShapeColumn::GUESSED
+            || own.type_id.max(sent.type_id) >= ShapeColumn::FIRST_LOCAL_TYPE
+    };
+    match form.and_then(|form| form.column(&sent.name)).filter(is_current) {
+        Some(known) => known.base.clone(),
+        None => Type::of_sent(sent, form.and_then(|form| form.fraction_digits)).base,
+    }
+}
+
 impl Form {
     /// It has no parts yet.
     pub(crate) fn new(table: TableRef, at: String, incarnation: u32) -> Self {
@@ -198,6 +220,7 @@ impl Form {
             lacks_indexes,
             is_kept,
             holds_more,
+            fraction_digits: None,
         }
     }
 

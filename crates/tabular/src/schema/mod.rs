@@ -15,7 +15,7 @@ use millrace_model::{Code, Fault, Finding, Position, Result, printable, schema::
 use millrace_schedule::{Altered, Consent, Ledger, Stage, Treatment, new_table_has_rows};
 
 pub use edit::{Declared, Wanted};
-pub(crate) use form::{Form, Forms};
+pub(crate) use form::{Form, Forms, sent_type};
 pub(crate) use plan::Occasion;
 
 use crate::Tabular;

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use millrace_model::{Change, Conflict, ConflictKind, Fault, Result, Shape, Value};
 
-use crate::{Cell, Column, Dialect, Source, Table, schema::Form};
+use crate::{
+    Cell, Column, Dialect, Source, Table,
+    schema::{Form, sent_type},
+};
 
 /// A value for each of a shape's columns. `None` where it is not to be written.
 pub(crate) type Cells<'a> = Vec<Option<Cell<'a>>>;
@@ -102,7 +105,7 @@ impl Plan {
             columns.push(found.filter(|column| !column.generated).map(|column| Mapped {
                 column: column.clone(),
                 quoted: dialect.quote(&column.name),
-                source: known.map_or(Source::of_id(sent.type_id), |own| Source::of(&own.base)),
+                source: Source::of(&sent_type(form, sent)),
             }));
         }
         let written: Vec<usize> = (0..columns.len()).filter(|at| columns[*at].is_some()).collect();

@@ -46,10 +46,8 @@ impl Delivery<'_> {
         }
         let is_forced = self.stream.orders.force == Some(piece.header.sequence);
         if self.needs_each_change(table) && !is_forced && !self.is_outdated(table) {
-            let fault = self.would_lose_changes(
-                refused.fault.cause,
-                "Give its table at the destination the columns that the source's has now",
-            );
+            let by_hand = "Add, rename or retype the columns of its table at the destination as the source has, also any before_ ones";
+            let fault = self.would_lose_changes(refused.fault.cause, Some(by_hand));
             return Err(self.stop(piece, Refused { fault, ..refused }).await);
         }
         tracing::warn!("{}: {}, and is loaded again", self.stream.name(), refused.fault.cause);
@@ -63,9 +61,10 @@ impl Delivery<'_> {
         self.ledger.terms.has_tables && self.ledger.table(table).is_some_and(|entry| !entry.table.mode().is_copy())
     }
 
-    pub(super) fn would_lose_changes(&self, cause: String, remedy: &str) -> Fault {
+    pub(super) fn would_lose_changes(&self, cause: String, by_hand: Option<&str>) -> Fault {
+        let run = by_hand.map_or("Run".into(), |by_hand| format!("{by_hand}; or run"));
         let remedy = format!(
-            "{remedy}; or run `millrace resume {} --force` to load it again, without its changes from here up to that load.",
+            "{run} `millrace resume {} --force` to load it again, without its changes from here up to that load.",
             self.stream.name()
         );
         Fault { can_force: true, ..Fault::blocked(cause, remedy) }

@@ -78,7 +78,7 @@ impl Delivery<'_> {
             || !is_current(&self.stream.shaping, table);
         if *is_passing && flows && self.needs_each_change(id) && !is_decided {
             let cause = format!("the rule for {} cannot be followed: {cause}", table.name);
-            return Err(self.would_lose_changes(cause, "Change the rule with `millrace define`"));
+            return Err(self.would_lose_changes(cause, None));
         }
         match self.ledger.table(id).map(|entry| &entry.stage) {
             None | Some(Stage::Aside | Stage::Lost) => {}

@@ -98,7 +98,14 @@ impl Known {
     pub fn objects(&self) -> Vec<Object> {
         let (whole, (schema, schema_object)) =
             (Key::relation(self.table.id), SchemaRef::made_up(&self.table.name.schema));
-        let table = Table { table: self.table.clone(), partition_by: None, unlogged: false, file: 0, depth: 0 };
+        let table = Table {
+            table: self.table.clone(),
+            partition_by: None,
+            unlogged: false,
+            file: 0,
+            depth: 0,
+            fraction_digits: None,
+        };
         let mut object = Object::new(whole, Kind::Table, None, &self.table.name.name);
         (object.needs, object.schema, object.detail) = (vec![schema.key()], Some(schema), Some(Detail::Table(table)));
         let column = |KnownColumn { number, name, kind, fill, .. }: &KnownColumn| {

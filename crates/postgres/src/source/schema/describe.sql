@@ -164,6 +164,7 @@ WITH RECURSIVE node (class, id) AS (
                     FROM pg_partition_ancestors(r.oid) a, pg_identify_object_as_address('pg_class'::regclass, a.relid, 0) WHERE a.relid <> r.oid),
                 'inherits', :inherits),
             'partition_by', CASE relkind WHEN 'p' THEN pg_get_partkeydef(r.oid) END, 'unlogged', relpersistence = 'u', 'file', relfilenode::int8,
+            'fraction_digits', nullif((:money_digits), 2),
             'depth', (WITH RECURSIVE up (id, depth) AS (SELECT r.oid, 0 UNION ALL SELECT inhparent, depth + 1 FROM up JOIN pg_inherits ON inhrelid = up.id)
                 SELECT max(depth) FROM up))) END,
         ARRAY[r.xmin, rule.xmin], 'pg_rewrite'::regclass, rule.oid, NULL

@@ -27,6 +27,8 @@ use crate::{
 
 /// The catalog `pg_type`.
 const TYPES: u32 = 1247;
+/// The columns that rules add have greater numbers.
+const MOST_COLUMNS: i32 = 1600;
 
 fn is_same(recorded: &Object, sent: &ShapeColumn) -> bool {
     let column = recorded.column();
@@ -44,7 +46,12 @@ fn added_columns(recorded: &[&Object], shape: &Shape, is_history: bool) -> Optio
     // may have been changed into one that is new.
     let is_sent = |recorded: &&Object| shape.columns.iter().any(|sent| sent.name == recorded.name);
     let is_new = |sent: &&ShapeColumn| recorded.iter().all(|recorded| recorded.name != sent.name);
-    recorded.iter().all(is_sent).then(|| shape.columns.iter().filter(is_new).cloned().collect())
+    // New columns come last. One that does not has been renamed, and another has taken its name.
+    let is_sources = |sent: &ShapeColumn| {
+        recorded.iter().any(|own| own.name == sent.name && (1..=MOST_COLUMNS).contains(&own.key.2))
+    };
+    let is_in_order = !shape.columns.iter().skip_while(|sent| !is_new(sent)).any(is_sources);
+    (is_in_order && recorded.iter().all(is_sent)).then(|| shape.columns.iter().filter(is_new).cloned().collect())
 }
 
 impl Target {
@@ -113,14 +120,18 @@ impl Target {
         let added =
             added_columns(&recorded, shape, is_history).filter(|_| known.table_name(&record.object) == shape.name);
         let (only_grew, added) = (added.is_some(), &added.unwrap_or_default());
-        if rule == Ddl::Stop || self.reordered || only_grew && added.is_empty() {
+        if rule == Ddl::Stop || self.reordered || only_grew && added.is_empty() && !is_history {
             return Ok(as_it_is?);
         }
-        if only_grew && self.add_sent_columns(shape, added).await? {
+        if only_grew && !added.is_empty() && self.add_sent_columns(shape, added).await? {
             let found = self.describe(&shape.name).await.doing("describe a table at the destination")?;
             return Ok(Plan::new(shape, &shape.name, found, None)?);
         }
         match as_it_is {
+            Ok(plan) if is_history => Ok(plan),
+            Err(fault) if is_history && !fault.is_passing() => {
+                Err(Box::new(Refusal { fault, change: None, conflict: None, misfit: Some(shape.table) }))
+            }
             Err(fault) if rule == Ddl::Keep && record.holds_more => Err(fault.into()),
             Ok(plan) if rule == Ddl::Keep && record.holds_more => Ok(plan),
             _ => {

@@ -273,8 +273,14 @@ impl<'a> Comparing<'a> {
         let may_grant = own.owner.as_ref().is_none_or(|owner| self.powers.roles.get(owner) == Some(&true));
         let acts_as_owner = matches!(object.kind, Kind::View | Kind::Function);
         let excuse = (!may_grant || !has_owner && acts_as_owner).then_some(Code::RoleDiffers);
+        let by_hand = if may_grant { "" } else { ", which its owner there has to give" };
         if !lacking.is_empty() {
-            self.add(label, object, format!("the destination lacks the grant of {}", grants_text(&lacking)), excuse);
+            self.add(
+                label,
+                object,
+                format!("the destination lacks the grant of {}{by_hand}", grants_text(&lacking)),
+                excuse,
+            );
         }
         for (grants, excuse) in [(extra, excuse), (local, Some(Code::DestinationOnly))] {
             if !grants.is_empty() {

@@ -28,7 +28,7 @@ pub(super) use contents::Contents;
 use super::Comparer;
 use crate::{
     DbError, Explain, Target,
-    database::{ACCESS, access_findings, facts_sql, locale_findings},
+    database::{ACCESS, access_findings, facts_sql, locale_findings, partition_trigger_differences},
     source::{Standalone, destination_queries},
     sql::{as_json, from_json},
     target::schema::{Known, mend, scope},
@@ -178,6 +178,7 @@ impl Comparer {
             let mut named = named_roles(carried(), &schema.access.own_role);
             named.retain(|role| !(target.stream.reverses && *role == schema.access.own_role));
             round.found.findings.extend(access_findings(&schema.access, &named, &access, &facts));
+            round.found.schema.extend(partition_trigger_differences(&schema.database, &facts));
             round.found.findings.extend(locale_findings(&schema.database.locale, &facts.locale));
             round.found.findings.extend(schema.omitted.iter().map(|name| {
                 Code::LeftOutByRule.finding(format!(

@@ -113,8 +113,8 @@ impl Writer<'_> {
             // Left with Millrace's role, it would act with that role's rights.
             Some(true) if !self.powers.trusts(owner) && acts_as_owner(after) => return Some(Statement::new(change)),
             Some(true) => return Some(Statement::new(change).optional()),
-            // The owner of the schema public, which stands for another role in each database.
-            Some(false) if owner == "pg_database_owner" => {}
+            // The owner of the schema public, which stands for another role in each database, or is whoever made the server.
+            Some(false) if owner == "pg_database_owner" || after.kind == Kind::Schema && after.name == "public" => {}
             Some(false) => self.notes.push(Code::RoleDiffers.finding(format!(
                 "what {0} owns at the source belongs to Millrace's role at the destination. For the same owners, GRANT {0} to that role.",
                 quote_identifier(owner)
