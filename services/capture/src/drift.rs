@@ -7,7 +7,7 @@
 use std::{
     collections::BTreeMap,
     sync::{Mutex, PoisonError},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use millrace_model::{
@@ -93,6 +93,27 @@ pub(crate) async fn start_afresh(capture: &Capture, source: &mut Source) -> Resu
     *last = Some(stamps);
     capture.note(|report| report.schema_fingerprint = Some(fingerprint));
     Ok(())
+}
+
+/// Spares a source that has event triggers the fingerprint, which is slow for thousands of tables, while its catalog rests.
+#[derive(Default)]
+pub(crate) struct Rest {
+    /// The catalog's writes before the last look, and when that was.
+    looked: Option<(i64, Instant)>,
+}
+
+impl Rest {
+    /// The statistics may be switched off.
+    const LONGEST: Duration = Duration::from_secs(300);
+
+    pub(crate) async fn make_up_unless_resting(&mut self, capture: &Capture, source: &mut Source) -> Result<()> {
+        let writes = source.catalog_writes().await?;
+        if !self.looked.is_some_and(|(before, at)| before == writes && at.elapsed() < Self::LONGEST) {
+            make_up(capture, source).await?;
+            self.looked = Some((writes, Instant::now()));
+        }
+        Ok(())
+    }
 }
 
 /// Afterwards the log has all that streams need for the schema with the fingerprint that this returns.

@@ -44,6 +44,7 @@ struct Follower<'a> {
     is_checked: bool,
     /// The log has been told that there are no event triggers.
     has_warned: bool,
+    rest: drift::Rest,
     sequences: SequenceValues,
 }
 
@@ -51,7 +52,7 @@ pub(crate) async fn follow(capture: &Capture, mut source: Source) -> Result<()> 
     let id = &capture.plan.id;
     source.install_triggers().await?;
     let routed = capture.lease.tables().await?.unwrap_or_default();
-    let (signalled, is_doubted, is_checked, marked, has_warned, sequences) = Default::default();
+    let (signalled, is_doubted, is_checked, marked, has_warned, rest, sequences) = Default::default();
     let mut follower = Follower {
         capture,
         source,
@@ -62,6 +63,7 @@ pub(crate) async fn follow(capture: &Capture, mut source: Source) -> Result<()> 
         is_checked,
         marked,
         has_warned,
+        rest,
         sequences,
     };
     // A plan matters here only if it differs in one of these.
@@ -207,12 +209,16 @@ impl Follower<'_> {
         if !has_triggers && !std::mem::replace(&mut self.has_warned, true) {
             tracing::warn!("source {}: {}", own.source, crate::inspect::NO_TRIGGERS);
         }
-        drift::make_up(self.capture, &mut self.source).await?;
+        let is_asked = self.marked != Some(own.marker);
+        if is_asked || !has_triggers {
+            drift::make_up(self.capture, &mut self.source).await?;
+        } else {
+            self.rest.make_up_unless_resting(self.capture, &mut self.source).await?;
+        }
         for passthrough in store.unsignalled_passthroughs(&own.id).await? {
             self.source.signal(&Signal::Passthrough(passthrough.clone())).await?;
             store.mark_signalled(&passthrough).await?;
         }
-        let is_asked = self.marked != Some(own.marker);
         let _sampling = self.capture.sampling.lock().await;
         let (values, locked) = self.source.sample_sequences().await?;
         let locked = locked.iter().find(|table| wanted.subscriptions.iter().any(|wish| wish.selection.selects(table)));

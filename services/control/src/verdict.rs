@@ -35,9 +35,10 @@ impl Verdict {
         );
         if !report.verified.rows.is_empty() {
             let (rows, tables) = (report.verified.rows.values().sum::<u64>(), report.verified.rows.keys());
+            let noun = if rows == 1 { "row" } else { "rows" };
             let tables = tables.take(5).cloned().collect::<Vec<_>>().join(", ");
             let message = format!(
-                "the last diff found differences in {rows} rows, of {tables}. `millrace diff {name}` lists them, and `millrace repair {name}` mends them."
+                "the last diff found differences in {rows} {noun}, of {tables}. `millrace diff {name}` lists them, and `millrace repair {name}` mends them."
             );
             findings.push((Code::RowsDiffer.finding(message), None));
         }

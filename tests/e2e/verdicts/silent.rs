@@ -4,7 +4,7 @@ use super::*;
 use crate::{ITEMS, assert_says, others::stops_with};
 
 #[test]
-fn ddl_that_the_event_triggers_miss_is_made_up_for_at_the_next_wait() {
+fn ddl_that_the_event_triggers_miss_is_made_up_for_at_the_next_wait_or_by_itself() {
     let pair = Pair::live(ITEMS);
     let triggers = |state: &str| {
         format!("SELECT format('ALTER EVENT TRIGGER %I {state}', evtname) FROM pg_event_trigger \\gexec\n")
@@ -19,8 +19,7 @@ fn ddl_that_the_event_triggers_miss_is_made_up_for_at_the_next_wait() {
     pair.target.assert_same_schema(&pair.source);
     pair.source
         .sql("UPDATE pg_attribute SET attnotnull = true WHERE attrelid = 'item'::regclass AND attname = 'label'");
-    pair.millrace.wait();
-    assert!(pair.target.try_sql("INSERT INTO item VALUES (9, NULL)").is_err());
+    pair.target.until("SELECT attnotnull FROM pg_attribute WHERE attrelid = 'item'::regclass AND attname = 'label'");
 }
 
 #[test]

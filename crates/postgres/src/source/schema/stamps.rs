@@ -55,6 +55,13 @@ impl Source {
         fingerprint(&mut self.connection).await.doing("look for schema changes")
     }
 
+    /// How many catalog rows the statistics have seen written. It costs next to nothing, and may be some seconds behind.
+    pub async fn catalog_writes(&mut self) -> Result<i64> {
+        let query = "SELECT sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid) + pg_stat_get_tuples_deleted(oid))::int8
+            FROM pg_class WHERE oid < 16384 AND relkind = 'r' AND NOT relisshared AND relname !~ '^pg_(statistic|largeobject)'";
+        self.scalar(query, "look for schema changes").await
+    }
+
     /// The fingerprint with what it is made of, unless it is the `known` one.
     pub async fn schema_stamps(&mut self, known: &str) -> Result<Option<(String, Stamps)>> {
         let differs = format!("fingerprint <> {}", literal(known));
