@@ -46,12 +46,9 @@ fn read_key(form: &Form, kinds: &[(usize, Type)], key: &Json) -> Result<Vec<Stri
     let read = |((value, (_, kind)), name): ((&Json, &(usize, Type)), &String)| {
         let unfit = |expected: &str| format!("the key's column {name} takes {expected}");
         let raw = serde_json::value::to_raw_value(value).map_err(|_| wrong())?;
-        match from_json(kind, &raw).map_err(unfit)?.ok_or_else(|| unfit("no null"))? {
-            text if kind.sql() == "uuid" => {
-                uuid::Uuid::try_parse(&text).map(|uuid| uuid.to_string()).map_err(|_| unfit("a UUID"))
-            }
-            text => Ok(text),
-        }
+        // A number beyond its column's range is no mistake: no row has it.
+        let widest = (kind.sort() == Sort::Integer && !kind.base.is_array).then(|| Type::parse("bigint")).flatten();
+        from_json(widest.as_ref().unwrap_or(kind), &raw).map_err(unfit)?.ok_or_else(|| unfit("no null"))
     };
     values.into_iter().zip(kinds).zip(&form.key).map(read).collect()
 }

@@ -35,7 +35,7 @@ fn a_database_follows_another_through_a_topic_and_kills() {
              ALTER TABLE twice REPLICA IDENTITY USING INDEX twice_n_key; CREATE TABLE odd (j json, a int[], js jsonb[]); INSERT INTO odd VALUES (E' {{\\n}}', '[2:3]={{1,2}}', '{{\"null\",NULL}}')"
         ),
     );
-    first.millrace.serve(&first.target, &definitions(&first.source, "max_message_bytes = 20000", ""), &[]);
+    first.millrace.serve(&first.target, &definitions(&first.source, "max_message_bytes = 30000", ""), &[]);
     let (mut second, b, text) = downstream(&topic(&first.source), "", "");
     let converges = |first: &Pair, second: &Deployment, b: &Database| {
         first.millrace.wait();

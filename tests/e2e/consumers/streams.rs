@@ -109,7 +109,7 @@ fn values_messages_and_schema_changes_have_their_published_form() {
     ] {
         assert_eq!(find(table, "insert")["after"][column], value);
     }
-    let toasted = json!({ "table": "public.j_toast", "op": "update", "key": { "id": 10 }, "before": null, "after": { "id": 10, "n": 2 }, "unchanged": ["big", "raw", "doc", "list"] });
+    let toasted = json!({ "table": "public.j_toast", "op": "update", "key": { "id": 10 }, "before": null, "after": { "id": 10, "n": 2 }, "unchanged": ["big", "raw", "doc", "list", "days", "ids", "ns"] });
     assert_eq!(find("j_toast", "update"), &toasted);
     assert_eq!(
         (&find("i_full", "update")["key"], &find("i_full", "update")["before"]["n"]),
