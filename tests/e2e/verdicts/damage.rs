@@ -39,7 +39,7 @@ fn damages() -> Vec<(&'static str, Vec<String>, String)> {
         own("default", &["ALTER TABLE item ALTER n DROP DEFAULT", "ALTER TABLE item ALTER n SET DEFAULT 1 + ?"], ""),
         own("answer", &["DROP FUNCTION answer", "CREATE OR REPLACE FUNCTION answer() RETURNS int LANGUAGE sql AS 'SELECT -?'"], ""),
         own("large", &["DROP VIEW large", "CREATE OR REPLACE VIEW large AS SELECT id FROM item WHERE n > -?"], ""),
-        own("public.item", &["REVOKE SELECT ON item FROM PUBLIC", "GRANT DELETE ON item TO PUBLIC"], ""),
+        own("public.item", &["REVOKE SELECT ON item FROM PUBLIC", "GRANT DELETE ON item TO PUBLIC"], "REVOKE DELETE ON item FROM PUBLIC"),
         own("watch", &["DROP TRIGGER watch ON item", "ALTER TABLE item DISABLE TRIGGER watch"], ""),
         own("low", &["DROP POLICY low ON part", "ALTER POLICY low ON part USING (id < ?)"], ""),
         own("mood", &["ALTER TYPE mood RENAME VALUE 'glad' TO 'other'"], "ALTER TYPE mood RENAME VALUE 'other' TO 'glad'"),
@@ -66,7 +66,7 @@ fn diff_names_each_damage_and_switchover_refuses() {
         pair.target.sql(&damage);
         pair.millrace.run(&["diff", STREAM]).expect(1, &[name]);
         pair.millrace.run(&["switchover", STREAM]).expect(1, &[]);
-        pair.source.sql("UPDATE part SET item = item WHERE false");
+        pair.source.sql("DELETE FROM part WHERE false");
         pair.target.sql(&undo);
         pair.millrace.ok(&["repair", STREAM]);
         is_equal(&pair);
