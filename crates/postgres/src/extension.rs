@@ -36,3 +36,8 @@ pub(crate) fn users_rows(table: &str) -> String {
 pub(crate) fn enclosed(condition: &str) -> String {
     format!("({condition}\n)")
 }
+
+/// Gives the name of PostGIS's table of reference systems, if it is there and may be read.
+pub(crate) const REFERENCE_SYSTEMS: &str =
+    "SELECT c.oid::regclass::text FROM pg_extension JOIN pg_class c ON relnamespace = extnamespace
+    WHERE extname = 'postgis' AND relname = 'spatial_ref_sys' AND has_table_privilege(c.oid, 'SELECT')";

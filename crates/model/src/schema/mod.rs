@@ -105,6 +105,9 @@ pub struct Description {
     /// The names of all the source's roles.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub roles: Vec<String>,
+    /// The rows of PostGIS's `spatial_ref_sys` that the types of its columns name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reference_systems: Vec<serde_json::Value>,
     /// No schema change came between that position and the describing.
     pub exact: bool,
 }

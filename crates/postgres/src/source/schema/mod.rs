@@ -18,7 +18,7 @@ use crate::{
     connect::{Connection, rows, scalar},
     database::MONEY_DIGITS,
     error::DbError,
-    extension::{is_scripted, was_added},
+    extension::{REFERENCE_SYSTEMS, is_scripted, was_added},
     sql::{from_json, oids},
 };
 
@@ -106,11 +106,34 @@ pub(super) async fn describe(
         has_large_objects: text(connection, large_objects).await? == "true",
         database: text(connection, "SELECT current_database()::text").await?,
         exact: false,
+        reference_systems: Vec::new(),
         roles: scalar(connection, "SELECT ARRAY(SELECT rolname::text FROM pg_roles ORDER BY 1)").await?,
     };
+    description.reference_systems = reference_systems(connection, &description).await?;
     // A large object belongs to whichever row has its id.
     const OID: u32 = 26;
     let may_refer = description.objects.iter().filter_map(|object| object.column()).any(|column| column.base.id == OID);
     description.has_large_objects &= may_refer || selection.covers_database();
     Ok((description, stamps::fingerprint(connection).await?))
+}
+
+async fn reference_systems(
+    connection: &mut Connection,
+    description: &Description,
+) -> Result<Vec<serde_json::Value>, DbError> {
+    let types = description.objects.iter().filter_map(|object| Some(&object.column()?.base));
+    // The modifier has the SRID in these bits.
+    let srids: Vec<u32> = types
+        .filter(|it| it.name == "geography" && it.modifier > 0)
+        .map(|it| (it.modifier as u32 >> 8) & 0xf_ffff)
+        .collect();
+    if srids.is_empty() {
+        return Ok(Vec::new());
+    }
+    match scalar::<Option<String>>(connection, &format!("SELECT ({REFERENCE_SYSTEMS})")).await? {
+        Some(table) => {
+            rows(connection, &format!("SELECT * FROM {table} WHERE srid::oid = ANY ({})", oids(srids))).await
+        }
+        None => Ok(Vec::new()),
+    }
 }

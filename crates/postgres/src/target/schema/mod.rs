@@ -9,6 +9,7 @@ mod misfit;
 mod pending;
 mod plan;
 mod records;
+mod reference_systems;
 mod repair;
 mod run;
 mod sequences;
@@ -174,18 +175,24 @@ impl Target {
             self.adopt_tables(&mut planner, terms).await?;
         }
 
+        let description =
+            if let (Occasion::Load(description), false) = (occasion, is_had) { Some(description) } else { None };
+        let mut take_back = reference_systems::lend(self, description, ledger).await?;
         for objects in others.chunk_by(|one, next| defaults::go_together(one, next)) {
             self.make_unless_risky(objects, &mut planner, &mut run).await?;
             // A new value of an enum cannot be used before it has been committed.
             if is_load && (run.count >= STATEMENTS_PER_COMMIT || run.count > 0 && objects[0].kind == Kind::Type) {
                 run.count = 0;
+                self.steer(&take_back).await?;
                 self.save(&mut planner.known).await?;
                 self.end_transaction().await?;
                 self.begin_schema_work().await?;
                 self.steer(lock).await?;
                 self.schema_changed().await?;
+                take_back = reference_systems::lend(self, description, ledger).await?;
             }
         }
+        self.steer(&take_back).await?;
         let refusals = self.run_drops(planner.late_drops(), &mut run).await?;
         run.notes.extend(
             refusals
