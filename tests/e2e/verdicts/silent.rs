@@ -152,3 +152,24 @@ fn a_history_files_no_value_under_another_column_or_as_another_type() {
     );
     stops_with(&pair, STREAM, &["swapped names", "--force"]);
 }
+
+#[test]
+fn a_reference_system_of_the_users_is_there_for_the_columns_that_name_it() {
+    millrace_rig::provide(&["postgis"]);
+    // Only the machine's own PostgreSQL has PostGIS.
+    let server = millrace_rig::Postgres::of_version("", &["fsync=off"]);
+    let pair = Pair { millrace: crate::deployment(), source: server.database(), target: server.database() };
+    pair.source.sql(
+        "CREATE EXTENSION postgis;
+         INSERT INTO spatial_ref_sys VALUES (900100, 'moon', 1, NULL, '+proj=longlat +a=1737400 +b=1737400 +no_defs');
+         CREATE TABLE landing (id int PRIMARY KEY, site geography(Point, 900100));
+         INSERT INTO landing VALUES (11, 'SRID=900100;POINT(23.47 0.67)')",
+    );
+    let pair = pair.start(&[]);
+    pair.millrace.wait();
+    pair.source.sql("INSERT INTO landing VALUES (12, 'SRID=900100;POINT(-23.42 -3.01)')");
+    pair.converges();
+    let distance = "SELECT ST_Distance(a.site, b.site) FROM landing a JOIN landing b ON a.id < b.id";
+    assert_eq!(pair.target.sql(distance), pair.source.sql(distance));
+    is_equal(&pair);
+}
