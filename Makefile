@@ -12,10 +12,9 @@ dist: build
 demo: build
 	scripts/demo target/release/millrace
 
-# The end-to-end tests mostly wait for servers, so more of them run at once than there are cores.
-# Their brokers do too little to repay Java's optimising compiler.
+# ONLY takes those whose names contain one of its words.
 test: servers
-	JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 cargo test --workspace --locked -- --test-threads=3 $(ONLY)
+	scripts/test $(ONLY)
 
 # What depends on the version of PostgreSQL, with each case under every conflict rule.
 test-cases: export EVERY_RULE = 1
@@ -38,7 +37,7 @@ fuzz: tools
 lint: tools
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
-	"$$(scripts/provide shellcheck)" scripts/demo scripts/dist scripts/fuzz scripts/provide scripts/sabotage scripts/server .ci/run
+	"$$(scripts/provide shellcheck)" scripts/demo scripts/dist scripts/fuzz scripts/provide scripts/sabotage scripts/server scripts/test .ci/run
 	tools=$$(scripts/provide web-linters) && cd services/control && "$$tools/biome" ci --error-on-warnings && "$$tools/tsc"
 
 # ONLY names benchmarks and peers; ROUNDS and SIZE change how often and how much.

@@ -1,6 +1,7 @@
 -- An ordinary role's DDL must keep working on the source once capture is installed, and its tables arrive
 -- whether or not that role exists on the target.
 -- schemas differ: the target lacks the owner.
+-- on_conflict: force
 --- setup
 DO $$ BEGIN CREATE ROLE corpus_app_role; EXCEPTION WHEN duplicate_object OR unique_violation THEN NULL; END $$;
 CREATE SCHEMA app AUTHORIZATION corpus_app_role;

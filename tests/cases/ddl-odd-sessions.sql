@@ -1,4 +1,5 @@
 -- A session's own settings, temporary objects and look-alike functions neither break a migration nor change what it means.
+-- on_conflict: ignore
 --- setup
 CREATE TABLE visit (id int PRIMARY KEY);
 CREATE INDEX visit_again ON visit (id);

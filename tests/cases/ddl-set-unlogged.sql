@@ -1,4 +1,5 @@
 -- PostgreSQL refuses SET UNLOGGED for a published table, which must not make a bulk load's script fail.
+-- on_conflict: ignore
 --- setup
 CREATE TABLE "Bulk Load" (id int PRIMARY KEY);
 CREATE SCHEMA other;

@@ -1,4 +1,5 @@
 -- Many changes to a keyless table are found in one pass, or through an index, each copy once.
+-- on_conflict: ignore
 --- setup
 CREATE TABLE bare (n int, note text);
 CREATE TABLE indexed (n int, note text);

@@ -1,4 +1,5 @@
 -- Functions behind checks, indexes and generated columns call each other without naming their schema.
+-- on_conflict: ignore
 --- setup
 CREATE SCHEMA app;
 DO $$ BEGIN EXECUTE format('ALTER DATABASE %I SET search_path = app, public', current_database()); END $$;

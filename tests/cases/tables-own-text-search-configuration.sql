@@ -1,4 +1,5 @@
 -- A generated column and an index need a text search configuration, and that a dictionary from an extension.
+-- on_conflict: force
 --- setup
 CREATE EXTENSION unaccent;
 CREATE TEXT SEARCH DICTIONARY plain_words (TEMPLATE = simple, STOPWORDS = french);

@@ -1,5 +1,6 @@
 -- Keys are compared as their index compares them: an extension's type, a domain over an enum, a composite,
 -- an array and padded text.
+-- on_conflict: ignore
 --- setup
 CREATE SCHEMA ext;
 CREATE EXTENSION ltree SCHEMA ext;

@@ -1,5 +1,6 @@
 -- Many inserts go by COPY, and in binary if every column's type has a binary form that Millrace can make.
 -- mariadb stops: the column day of plain
+-- on_conflict: ignore
 --- setup
 CREATE TABLE plain (id int8 PRIMARY KEY, small int2, whole int4, flag bool, token uuid, day date, moment timestamp,
     instant timestamptz, rounded timestamptz(2), words text, short varchar(40), padded char(5), raw json, parsed jsonb);

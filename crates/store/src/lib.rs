@@ -13,6 +13,7 @@ mod lease;
 mod link;
 mod loads;
 mod mailboxes;
+mod migrations;
 mod monitor;
 mod node;
 mod overview;
@@ -107,7 +108,7 @@ impl Store {
             .execute(&mut connection)
             .await
             .doing("create the store's schema millrace")?;
-        match sqlx::migrate!("../../migrations").run_direct(None, &mut connection, false).await {
+        match migrations::migrator().run_direct(None, &mut connection, false).await {
             Err(MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _)) => {
                 Err(error).doing("set up the store")?
             }

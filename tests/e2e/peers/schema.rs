@@ -1,28 +1,25 @@
-use millrace_rig::until_some;
+use millrace_rig::{Case, until_some};
 
 use super::Group;
-use crate::{
-    ITEMS, assert_says,
-    cases::{run_all, section},
-};
+use crate::{ITEMS, SOURCES, assert_says};
 
 /// The changes are made at the member that was loaded, so they meet all that the load has set up.
-#[test]
-#[ignore = "it takes minutes; `make test-cases` runs it"]
-fn every_case_holds_between_members() {
-    let run = |name: &str, case: &str| {
-        let group = Group::live(2, section(case, "setup"), "");
-        // A database's own settings are not copied.
-        let path = group.members[0].sql("SHOW search_path");
-        group.members[1].sql(&format!("SET search_path = {path};{}", section(case, "changes")));
-        if name == "tables-triggers-fire-once.sql" {
-            return group.millrace.try_wait(&[]).expect(1, &["fires for applied rows and writes to public.gauge_log"]);
-        }
-        group.converges();
-        assert_eq!(group.millrace.conflicts().len(), 0);
-    };
-    ["ddl-", "rows-", "tables-", "types-"].into_iter().for_each(|family| run_all(family, run));
+fn holds_between_members(case: &Case) {
+    if case.needs_version() > SOURCES.major_version() {
+        return;
+    }
+    let group = Group::live(2, case.section("setup"), "");
+    // A database's own settings are not copied.
+    let path = group.members[0].sql("SHOW search_path");
+    group.members[1].sql(&format!("SET search_path = {path};{}", case.section("changes")));
+    if case.name == "tables-triggers-fire-once" {
+        return group.millrace.try_wait(&[]).expect(1, &["fires for applied rows and writes to public.gauge_log"]);
+    }
+    group.converges();
+    assert_eq!(group.millrace.conflicts().len(), 0);
 }
+
+millrace_rig::test_each_case!(holds_between_members, #[ignore = "`make test-cases` runs it"]);
 
 #[test]
 fn schema_changes_reach_the_others_once_and_sequences_never_collide() {

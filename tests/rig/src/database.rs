@@ -55,9 +55,8 @@ impl Postgres {
         other.0.restart();
     }
 
-    /// As `server_version_num` has it, without the minor version.
     pub fn major_version(&self) -> u32 {
-        self.existing("postgres").sql("SHOW server_version_num").parse::<u32>().unwrap() / 10_000
+        std::fs::read_to_string(self.0.folder.join("data/PG_VERSION")).unwrap().trim().parse().unwrap()
     }
 
     pub fn existing(&self, name: &str) -> Database {
@@ -129,6 +128,11 @@ impl Database {
     /// The same in two databases exactly if their user tables are equal.
     pub fn contents(&self) -> String {
         self.sql(&format!("{PINNED}{CONTENTS}"))
+    }
+
+    /// What `query` returns in a fresh session, and then the contents.
+    pub fn contents_and(&self, query: &str) -> String {
+        self.sql(&format!("{query};\nRESET ALL; RESET ROLE; {PINNED}{CONTENTS}"))
     }
 
     #[track_caller]

@@ -65,7 +65,8 @@ impl Deployment {
             environment: BTreeMap::new(),
             processes: BTreeMap::new(),
             arguments: BTreeMap::new(),
-            folder: TempDir::new().unwrap(),
+            folder: TempDir::new_in(std::env::var_os("SERVER_FILES").map_or_else(std::env::temp_dir, PathBuf::from))
+                .unwrap(),
             address: format!("127.0.0.1:{}", free_port()),
         }
     }

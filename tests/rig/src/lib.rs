@@ -1,6 +1,7 @@
 //! Real servers and real Millrace processes, for tests and benchmarks. Whatever goes wrong panics.
 
 mod browser;
+mod case;
 mod client;
 mod database;
 mod debezium;
@@ -19,6 +20,7 @@ use std::{
 };
 
 pub use browser::Browser;
+pub use case::Case;
 pub use client::Session;
 use client::run_with_input;
 pub use database::{Database, Postgres};

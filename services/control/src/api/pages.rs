@@ -1,7 +1,5 @@
 //! The console and the API's viewer. They are a part of the binary, and hold no data.
 
-use std::sync::Arc;
-
 use axum::{
     Router,
     extract::Path,
@@ -12,14 +10,12 @@ use axum::{
     response::{IntoResponse, Redirect, Response},
     routing::get,
 };
-use rust_embed::Embed;
+use include_dir::{Dir, include_dir};
 
 use crate::Control;
 
-#[derive(Embed)]
-#[folder = "console"]
-#[exclude = "*.ts"]
-struct Console;
+static CONSOLE: Dir<'static> = include_dir!("$CARGO_MANIFEST_DIR/console");
+static SWAGGER_UI: Dir<'static> = include_dir!("$OUT_DIR/swagger-ui");
 
 /// Text can become markup nowhere, and no other site can frame a button.
 const CONSOLE_POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
@@ -30,32 +26,36 @@ pub(crate) fn is_page(path: &str) -> bool {
     matches!(path, "/" | "/docs") || path.starts_with("/console/") || path.starts_with("/docs/")
 }
 
-fn served(found: Option<(String, Vec<u8>)>, policy: &str) -> Response {
-    let Some((media_type, bytes)) = found else { return StatusCode::NOT_FOUND.into_response() };
+/// `None` for a file that is not for the browser.
+fn media_type(name: &str) -> Option<&'static str> {
+    match name.rsplit_once('.')?.1 {
+        "css" => Some("text/css"),
+        "html" => Some("text/html"),
+        "js" => Some("text/javascript"),
+        "svg" => Some("image/svg+xml"),
+        _ => None,
+    }
+}
+
+fn serve(folder: &'static Dir<'static>, name: &str, policy: &str) -> Response {
+    let (Some(file), Some(media_type)) = (folder.get_file(name), media_type(name)) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
     let headers = [
-        (CONTENT_TYPE, &*media_type),
+        (CONTENT_TYPE, media_type),
         (CONTENT_SECURITY_POLICY, policy),
         (X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (REFERRER_POLICY, "same-origin"),
         (CACHE_CONTROL, "no-cache"),
     ];
-    (headers, bytes).into_response()
-}
-
-fn own(name: &str) -> Option<(String, Vec<u8>)> {
-    Console::get(name).map(|file| (file.metadata.mimetype().to_owned(), file.data.into()))
-}
-
-fn swagger(name: &str) -> Option<(String, Vec<u8>)> {
-    let file = utoipa_swagger_ui::serve(name, Arc::default()).ok().flatten();
-    file.map(|file| (file.content_type, file.bytes.into()))
+    (headers, file.contents()).into_response()
 }
 
 pub(crate) fn routes() -> Router<Control> {
     Router::new()
-        .route("/", get(async || served(own("index.html"), CONSOLE_POLICY)))
-        .route("/console/{*name}", get(async |Path(name): Path<String>| served(own(&name), CONSOLE_POLICY)))
+        .route("/", get(async || serve(&CONSOLE, "index.html", CONSOLE_POLICY)))
+        .route("/console/{*name}", get(async |Path(name): Path<String>| serve(&CONSOLE, &name, CONSOLE_POLICY)))
         .route("/docs", get(async || Redirect::to("docs/")))
-        .route("/docs/", get(async || served(own("viewer.html"), VIEWER_POLICY)))
-        .route("/docs/{name}", get(async |Path(name): Path<String>| served(swagger(&name), VIEWER_POLICY)))
+        .route("/docs/", get(async || serve(&CONSOLE, "viewer.html", VIEWER_POLICY)))
+        .route("/docs/{name}", get(async |Path(name): Path<String>| serve(&SWAGGER_UI, &name, VIEWER_POLICY)))
 }
