@@ -1,7 +1,7 @@
 # PG=18 takes that version of PostgreSQL; QUEUE=kafka gives the demo a real broker.
 export PG QUEUE
 
-.PHONY: build dist demo test test-cases chaos sabotage fuzz lint bench tools servers
+.PHONY: build dist demo quick test test-cases chaos sabotage fuzz lint bench tools servers
 
 build: tools
 	cargo build --release --locked
@@ -15,6 +15,11 @@ demo: build
 # ONLY takes those whose names contain one of its words.
 test: servers
 	scripts/test $(ONLY)
+
+# Unit tests, the simulation and the conformance suites.
+quick: servers
+	cargo test --workspace --locked --quiet --lib --bins
+	scripts/test simulation:: conformance::
 
 # What depends on the version of PostgreSQL, with each case under every conflict rule.
 test-cases: export EVERY_RULE = 1

@@ -42,10 +42,10 @@ fn at_the_source() {
     let mut long = source.session();
     long.sql("BEGIN; INSERT INTO other VALUES (1)");
     source.sql(&"INSERT INTO part VALUES (1); SELECT pg_switch_wal();".repeat(4));
-    goes_with(&pair, "holds back", |_| {
+    goes_with(&pair, "its slot retains", |_| {
         long.sql("COMMIT");
         until("the slot has moved", || {
-            (source.sql("INSERT INTO part VALUES (1); CHECKPOINT"), finding(&pair, "holds back")).1.is_none()
+            (source.sql("INSERT INTO part VALUES (1); CHECKPOINT"), finding(&pair, "its slot retains")).1.is_none()
         });
     });
 
@@ -71,7 +71,7 @@ fn at_the_source() {
         )
     };
     pair.millrace.define(&second("['part']"), &[]).expect(0, &[]);
-    goes_with(&pair, "ties public.part in second to public.item in mirror", |_| {
+    goes_with(&pair, "of public.part in second references public.item in mirror", |_| {
         pair.millrace.define(&second("['part', 'item']"), &[]).expect(0, &[])
     });
 }

@@ -39,7 +39,7 @@ pub(crate) fn end(writes: Process, database: &Database) {
 }
 
 #[test]
-fn under_writes_a_diff_finds_exactly_the_damage_and_a_repair_mends_just_that() {
+fn under_writes_a_diff_finds_exactly_the_damage_and_a_repair_corrects_just_that() {
     let pair = Pair::on(
         &private_server(),
         "CREATE TABLE bag (n int, note text); INSERT INTO bag VALUES (1, 'a'), (1, 'a'), (2, NULL)",
@@ -71,7 +71,7 @@ fn under_writes_a_diff_finds_exactly_the_damage_and_a_repair_mends_just_that() {
     let writers =
         "SELECT string_agg(DISTINCT xmin::text, ',') FROM pgbench_accounts WHERE aid BETWEEN 200003 AND 200009";
     let before = pair.target.sql(writers);
-    pair.millrace.run(&["repair", STREAM]).expect(0, &["6 rows have been mended"]);
+    pair.millrace.run(&["repair", STREAM]).expect(0, &["6 rows have been repaired"]);
     assert_eq!((pair.target.sql(writers), pair.millrace.stream(STREAM)["warnings"].clone()), (before, json!([])));
 
     pair.target.sql("DELETE FROM pgbench_tellers");
@@ -83,7 +83,7 @@ fn under_writes_a_diff_finds_exactly_the_damage_and_a_repair_mends_just_that() {
 }
 
 #[test]
-fn every_type_compares_equal_and_is_mended() {
+fn every_type_compares_equal_and_is_repaired() {
     let pair = Pair::live(&format!(
         "{} CREATE TABLE parts (id int PRIMARY KEY, r regclass) PARTITION BY HASH (id); CREATE TABLE nothing ();
          CREATE TABLE part PARTITION OF parts FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO parts VALUES (1, 'part'); INSERT INTO nothing DEFAULT VALUES;

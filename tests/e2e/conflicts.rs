@@ -102,7 +102,7 @@ fn a_row_that_came_and_went_still_expects_its_key_to_be_free() {
 }
 
 #[test]
-fn a_row_whose_large_value_was_not_logged_is_mended_by_a_load() {
+fn a_row_whose_large_value_was_not_logged_is_repaired_by_a_load() {
     let pair = Pair::live(
         "CREATE TABLE page (id int PRIMARY KEY, hits int, body text); ALTER TABLE page ALTER body SET STORAGE EXTERNAL;
          INSERT INTO page VALUES (1, 0, repeat('long', 2000))",

@@ -106,7 +106,7 @@ fn an_operator_makes_a_subscription_watches_it_load_and_settles_conflicts() {
     assert_eq!(browser.evaluate("getComputedStyle(document.documentElement).colorScheme"), "dark");
     browser.click(&button("Light or dark"));
     confirm(&browser, "Repair");
-    browser.until_shown(&["Mended 1 row"]);
+    browser.until_shown(&["Repaired 1 row"]);
     millrace.ok(&["diff", "sales"]);
 
     browser.press("Live");
@@ -122,7 +122,7 @@ fn an_operator_makes_a_subscription_watches_it_load_and_settles_conflicts() {
         inspect(&browser, &page.to_lowercase(), phrases);
     }
     browser.click("//nav/a[text()='API']");
-    inspect(&browser, "api", &["Pass over one transaction", "Add or replace a subscription"]);
+    inspect(&browser, "api", &["Skip one transaction", "Add or replace a subscription"]);
     assert_eq!(browser.errors(), [""; 0]);
 
     browser.open(&format!("http://{}/", millrace.address));

@@ -141,7 +141,7 @@ fn a_destination_pointed_at_another_database_starts_there_with_a_first_load() {
     pair.millrace.ok(&["load", "mirror"]);
     pair.millrace.wait();
     pair.millrace.define(&format!("destinations.target.url = '{}'", other.url()), &[]).expect(0, &[]);
-    pair.millrace.try_wait(&[]).expect(1, &["already has rows"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[table_has_rows"]);
     pair.source.sql("DELETE FROM item WHERE id = 1");
     pair.millrace.ok(&["load", "mirror"]);
     pair.millrace.wait();
@@ -159,11 +159,11 @@ fn leaving_out_the_table_that_stops_a_stream_gets_it_going() {
         pair.millrace.define(&text, &[]).expect(0, &[]);
         pair.millrace.wait();
     };
-    pair.millrace.try_wait(&[]).expect(1, &["other columns"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[columns_differ"]);
     exclude("['tmp_c']");
     pair.target.sql("DELETE FROM item");
     pair.source.sql("BEGIN; DELETE FROM item; INSERT INTO a VALUES (1); COMMIT");
-    pair.millrace.try_wait(&[]).expect(1, &["missing"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[row_conflict"]);
     exclude("['tmp_c', 'item']");
     assert_eq!(pair.target.sql("TABLE a"), "1");
 }

@@ -1,7 +1,7 @@
 //! Seeded expressions over seeded rows mean what they mean to PostgreSQL.
 
 use fastrand::Rng;
-use millrace_model::{Value, schema::Meaning};
+use millrace_model::{Value, schema::ColumnTraits};
 use millrace_rules::Expression;
 
 use crate::{Pair, SOURCES, rules::serve};
@@ -109,7 +109,11 @@ fn compile(text: &str) -> Result<Expression, String> {
         let index = COLUMNS.iter().position(|column| column.0 == name).ok_or("unknown")?;
         Ok((
             index,
-            Meaning { base_type: COLUMNS[index].2, order: millrace_model::schema::Order::Bytes, ..Meaning::default() },
+            ColumnTraits {
+                base_type: COLUMNS[index].2,
+                order: millrace_model::schema::Order::Bytes,
+                ..ColumnTraits::default()
+            },
         ))
     };
     Expression::compile(text, false, &mut resolve)

@@ -49,7 +49,7 @@ fn with_a_failover_slot_nothing_is_lost() {
     standby.sql("ALTER SYSTEM SET primary_conninfo = ''; SELECT pg_reload_conf()");
     pair.source.until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'standby'");
     pair.source.sql("INSERT INTO item VALUES (-1, 'only on the old primary')");
-    pair.millrace.run(&["check"]).expect(1, &["that is away"]);
+    pair.millrace.run(&["check"]).expect(1, &["that standby is unreachable"]);
     pair.source.server.0.crash();
     pair.millrace.until_state("mirror/target", "retrying");
     standby.sql("SELECT pg_promote()");
@@ -84,5 +84,5 @@ fn a_standby_that_is_promoted_while_it_lags_is_a_fork() {
     standby.sql(&format!("SELECT pg_promote(); {FILL}"));
     pair.source = standby;
     pair.millrace.restart("all");
-    losses::assert_lost_and_mended(&pair, "promoted from an earlier point");
+    losses::assert_lost_and_repaired(&pair, "promoted from an earlier point");
 }

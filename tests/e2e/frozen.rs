@@ -163,19 +163,16 @@ fn a_newer_format_is_refused_and_nothing_is_lost() {
     }
     sample.millrace.run(&SYNC).expect(1, &["format 99", "newer version"]);
     sample.sqlite("site.db").sql("UPDATE millrace_site SET body = json_set(body, '$.format', 99) WHERE kind = 'state'");
-    sample.millrace.run(&SYNC).expect(3, &["newer version"]);
+    sample.millrace.run(&SYNC).expect(3, &["[newer_format"]);
 
     sample.replica.sql("UPDATE millrace.done SET format = 99");
     sample.sqlite("millrace-files/laptop.db").sql("UPDATE millrace_done SET format = 99");
     sample.serve(&["router", "apply", "control"]);
     sample.millrace.run(&["resume", "field"]);
     for stream in ["field/replica", "field/laptop"] {
-        assert_says(sample.millrace.until_state(stream, "stopped")["error"].as_str().unwrap(), &["newer version"]);
+        assert_eq!(sample.millrace.until_state(stream, "stopped")["error_code"], "newer_format");
     }
     sample.millrace.stop("all");
     sample.store.sql("INSERT INTO millrace._sqlx_migrations VALUES (9999, 'newer', now(), true, '', 0)");
-    sample
-        .millrace
-        .run(&["remove", "field", "--store", &sample.store.url()])
-        .expect(3, &["another version of Millrace"]);
+    sample.millrace.run(&["remove", "field", "--store", &sample.store.url()]).expect(3, &["[version_mismatch"]);
 }

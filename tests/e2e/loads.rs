@@ -119,14 +119,16 @@ fn a_load_gives_way_to_a_migration_and_never_reads_a_rewritten_table_as_empty() 
     pair.target.sql("CREATE TABLE z_bulk (id int PRIMARY KEY, filler text)");
     let mut blocker = pair.target.session();
     blocker.sql("BEGIN; LOCK z_bulk IN SHARE MODE");
-    pair.millrace.mirror(&pair.source.url(), &pair.target.url(), &[]);
+    pair.millrace.serve(&pair.target, &(pair.definitions() + "sources.source.load_rate = '50 MB'"), &[]);
     let reading =
         "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE query LIKE '%COPY %z_bulk%' AND pid <> pg_backend_pid())";
     pair.source.until(reading);
     pair.source.sql("SET lock_timeout = '60s'; ALTER TABLE z_bulk SET (fillfactor = 90); ALTER TABLE z_bulk ALTER filler SET DEFAULT ''");
     until("it has said why", || pair.millrace.log().contains("gave way"));
+    // The session that has given way may still show its last statement.
+    let now = pair.source.sql("SELECT clock_timestamp()");
     drop(blocker);
-    pair.source.until(reading);
+    pair.source.until(&reading.replace("WHERE", &format!("WHERE xact_start > '{now}' AND")));
     pair.source.sql("ALTER TABLE zz_later ALTER n TYPE int USING n + 0");
     pair.converges();
     assert_says(&pair.millrace.log(), &["zz_later was altered after the load's snapshot"]);

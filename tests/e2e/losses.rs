@@ -49,7 +49,7 @@ fn assert_flowing(pair: &Pair) {
 }
 
 /// For a loss at the source, where one remedy mends all streams.
-pub(crate) fn assert_lost_and_mended(pair: &Pair, cause: &str) {
+pub(crate) fn assert_lost_and_repaired(pair: &Pair, cause: &str) {
     until_consumer_is_told(pair, cause);
     pair.millrace.try_wait(&[]).expect(1, &["lost", cause]);
     pair.millrace.follow_remedy(STREAMS[0], cause);
@@ -62,7 +62,7 @@ fn a_slot_that_is_dropped_under_a_running_capture() {
     let drop = format!("SELECT pg_terminate_backend(active_pid, 5000), pg_drop_replication_slot(slot_name) {OWN_SLOT}");
     until("it is dropped", || pair.source.try_sql(&drop).is_ok());
     pair.source.sql("INSERT INTO item VALUES (6, 'lost')");
-    assert_lost_and_mended(&pair, "slot is gone");
+    assert_lost_and_repaired(&pair, "slot is gone");
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_slot_that_the_source_invalidates() {
         "DO $$ BEGIN UPDATE item SET label = random(); PERFORM pg_switch_wal(); END $$; CHECKPOINT; SELECT wal_status = 'lost' {OWN_SLOT}"
     ));
     pair.millrace.restart("all");
-    assert_lost_and_mended(&pair, "invalidated its slot");
+    assert_lost_and_repaired(&pair, "invalidated its slot");
 }
 
 /// It has its slot and its timeline, and has written past the old position before Millrace sees it.
@@ -90,7 +90,7 @@ fn a_source_that_is_restored_from_a_copy_of_its_disk() {
     server.0.restart();
     pair.source.sql("INSERT INTO item SELECT n, 'of another history' FROM generate_series(7, 20000) n");
     pair.millrace.restart("all");
-    assert_lost_and_mended(&pair, "restored");
+    assert_lost_and_repaired(&pair, "restored");
 }
 
 #[test]

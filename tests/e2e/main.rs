@@ -9,6 +9,7 @@ mod chaos;
 mod check;
 mod comparisons;
 mod conflicts;
+mod conformance;
 mod console;
 mod consumers;
 mod crashes;
@@ -47,6 +48,7 @@ mod switchovers;
 mod telemetry;
 mod tls;
 mod trust;
+mod upgrade;
 mod verdicts;
 
 use std::sync::{

@@ -25,14 +25,14 @@ fn a_wrong_password() {
         Pair::on(&private_server(), &format!("{ITEMS} CREATE ROLE reader SUPERUSER LOGIN PASSWORD 'r1ght/@%'"));
     require(&pair.source, "reader", "host all reader 127.0.0.1/32 scram-sha-256");
     let refusal = mirror(&pair.source.url_as("reader:hunter2"), &pair.target.url());
-    refusal.expect(3, &["source", "password authentication failed", "Correct the user or the password"]);
+    refusal.expect(3, &["source", "[login_failed, SQLSTATE 28P01]", "Correct the user or the password"]);
     assert!(!refusal.stderr.contains("hunter2"));
 
     // A running service says it once, and goes on by itself when the secret is corrected.
     pair.millrace.write("shop", "hunter2\n");
     let definitions = pair.definitions().replacen("postgres@", "reader:${secret:shop}@", 1);
     pair.millrace.serve(&pair.target, &definitions, &["--secrets-dir", "."]);
-    pair.millrace.try_wait(&[]).expect(1, &["stopped", "password authentication failed"]);
+    pair.millrace.try_wait(&[]).expect(1, &["stopped", "[login_failed, SQLSTATE 28P01]"]);
     pair.millrace.write("shop", "r1ght/@%\r\n");
     pair.millrace.until_state("mirror/target", "live");
     pair.converges();
@@ -107,7 +107,7 @@ fn a_pooler_in_the_way() {
     let pair = Pair::new(ITEMS);
     let pooler = Server::start("pgbouncer", &[&SOURCES.0.port.to_string()]);
     let pooled = format!("postgres://postgres@127.0.0.1:{}/{}", pooler.port, pair.source.name);
-    mirror(&pooled, &pair.target.url()).expect(3, &["pooler", "direct address"]);
+    mirror(&pooled, &pair.target.url()).expect(3, &["[pooler_in_the_way", "direct address"]);
 }
 
 #[test]
@@ -166,9 +166,9 @@ fn a_mirror_run_again_with_another_source_or_queue() {
 fn a_target_that_is_the_source() {
     let mut pair = Pair::on(&private_server(), ITEMS);
     pair.millrace.mirror(&pair.source.url(), &pair.source.url(), &[]);
-    pair.millrace.try_wait(&[]).expect(1, &["the source database itself"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[destination_is_source"]);
     pair.millrace.run(&["load", "mirror"]);
-    pair.millrace.try_wait(&[]).expect(1, &["the source database itself"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[destination_is_source"]);
     assert_eq!(pair.source.sql("SELECT count(*) FROM item"), "5");
 }
 

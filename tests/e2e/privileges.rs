@@ -12,7 +12,7 @@ pub(crate) fn plain_role(database: &Database) -> String {
 }
 
 #[test]
-fn each_lacking_privilege_is_named_with_the_grant_that_mends_it() {
+fn each_lacking_privilege_is_named_with_the_grant_that_fixes_it() {
     let mut pair = Pair::new(&format!("{ITEMS} CREATE TABLE other (n int)"));
     let (reader, writer) = (plain_role(&pair.source), plain_role(&pair.target));
     let (source_url, target_url) = (pair.source.url_as(&reader), pair.target.url_as(&writer));

@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use millrace_model::{Cursor, Lsn, Position};
-use millrace_queue::{Address, Follower, KafkaSettings, Queues};
+use millrace_queue::{Address, KafkaSettings, Queues, TransactionReader};
 use millrace_wire::{Event, Framer};
 
 use crate::KAFKA;
@@ -74,7 +74,8 @@ async fn finds_what_lies_before_a_cursor(queues: &(dyn Queues + 'static)) {
         framer.flush();
         queues.append_all("shifted", &framer.take().unwrap().messages).await.unwrap();
     }
-    let mut follower = Follower::open(queues, "shifted", Cursor { offset: 2, at: at(1), epoch: 1 }).await.unwrap();
+    let mut follower =
+        TransactionReader::open(queues, "shifted", Cursor { offset: 2, at: at(1), epoch: 1 }).await.unwrap();
     for lsn in 2..5 {
         assert!(matches!(follower.next().await.unwrap(), Event::Progress(cursor) if cursor.at == at(lsn)));
     }

@@ -43,7 +43,7 @@ fn remove_works_on_the_store_whether_services_run_or_not() {
         let mut pair = Pair::live(TABLES);
         if !running {
             assert_eq!(pair.millrace.stop("mirror"), Some(0));
-            assert_says(&pair.millrace.log(), &["keeps its log", "millrace remove mirror --store"]);
+            assert_says(&pair.millrace.log(), &["retains WAL", "millrace remove mirror --store"]);
         }
         // From another folder, and knowing no API.
         deployment().run(&["remove", "mirror", "--store", &pair.target.url()]).expect(0, &["removed mirror"]);

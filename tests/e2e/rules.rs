@@ -48,7 +48,7 @@ fn delivers(pair: &Pair, delivered: &str, selected: &str) {
 }
 
 #[test]
-fn a_table_arrives_in_its_rules_shape_and_the_rule_follows_renames() {
+fn a_table_arrives_in_its_rules_row_schema_and_the_rule_follows_renames() {
     let pair = live(
         "CREATE TABLE customer (id int PRIMARY KEY, email text NOT NULL UNIQUE CHECK (email LIKE '%@%'), region text);
          CREATE TABLE orders (id serial PRIMARY KEY, email text REFERENCES customer (email), region text, total numeric(8, 2), secret text DEFAULT 'hush');
@@ -123,7 +123,7 @@ fn hidden_values_reach_no_queue_but_the_sources_own() {
         "ALTER TABLE person ADD later text DEFAULT 'LEFTOUT2'; UPDATE person SET email = 'MASKED2', pin = 'LEFTOUT3'",
     );
     let stopped = pair.millrace.try_wait(&[]);
-    stopped.expect(1, &["is missing"]);
+    stopped.expect(1, &["[row_conflict"]);
     let topic = |kind: &str| {
         let records = KAFKA.records(KAFKA.topics("hidden.").iter().find(|topic| topic.contains(kind)).unwrap());
         // A frame follows a header of 23 bytes.
@@ -229,7 +229,7 @@ fn rules_choose_operations_keys_and_updates() {
     pair.millrace.wait();
     pair.target.sql("DELETE FROM item WHERE id = 1");
     pair.source.sql("UPDATE item SET label = 'missing' WHERE id = 1");
-    pair.millrace.try_wait(&[]).expect(1, &["is missing"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[row_conflict"]);
 }
 
 #[test]
@@ -384,7 +384,7 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
 }
 
 #[test]
-fn a_table_that_comes_under_a_rule_is_shaped_by_it_and_stays_so() {
+fn a_table_that_comes_under_a_rule_is_transformed_by_it_and_stays_so() {
     let keys = "mask_key = 'pepper'\nrules.o = { mask = ['e'], where = 'v > 0' }\nrules.tree.columns = ['id']\n";
     let pair = live(
         "CREATE TABLE o (id int PRIMARY KEY, v int, e text); CREATE TABLE tree (id int, e text) PARTITION BY LIST (id)",
@@ -403,7 +403,7 @@ fn a_table_that_comes_under_a_rule_is_shaped_by_it_and_stays_so() {
         pair.millrace.wait();
         redefine(&pair, &format!("dry_run = {dry_run}\n{keys}")).expect(0, &[]);
     }
-    pair.millrace.try_wait(&[]).expect(1, &["already has rows"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[table_has_rows"]);
     pair.millrace.ok(&["load", STREAM]);
     delivers(&pair, "TABLE p ORDER BY id; TABLE tree", &selected("p"));
 }

@@ -43,7 +43,7 @@ fn keep_drops_and_empties_nothing() {
     );
 
     pair.source.sql("ALTER TABLE item ALTER size TYPE bigint");
-    pair.millrace.try_wait(&[]).expect(1, &["would lose", "--table public.item"]);
+    pair.millrace.try_wait(&[]).expect(1, &["[would_lose_rows", "--table public.item"]);
     pair.millrace.ok(&["load", STREAM, "--table", "item"]);
     pair.millrace.wait();
     assert_eq!(pair.target.sql("SELECT pg_typeof(size) FROM item WHERE id = 6"), "bigint");
@@ -76,7 +76,7 @@ fn stop_waits_for_a_person_at_each_change() {
     pair.source.sql(&format!("DELETE FROM item WHERE id = 5; BEGIN; DELETE FROM item WHERE id = 4; {change}; UPDATE item SET colour = 'red'; COMMIT"));
     pair.millrace
         .try_wait(&[])
-        .expect(1, &["transaction 2", "ADD COLUMN \"colour\" text", "by hand", "millrace resume"]);
+        .expect(1, &["[ddl_held", "transaction 2", "ADD COLUMN \"colour\" text", "manually", "millrace resume"]);
     assert_eq!(pair.target.sql("SELECT count(*) FROM item"), "4");
     pair.millrace.ok(&["resume", STREAM]);
     pair.millrace.try_wait(&[]).expect(1, &["lacks the column colour"]);
@@ -209,6 +209,7 @@ fn passthrough_runs_once_at_its_place_and_is_recorded() {
     pair.source.sql("DELETE FROM item WHERE id = 1");
     let count = "INSERT INTO tally SELECT count(*) FROM item";
     pair.millrace.run(&["passthrough", STREAM, "--sql", count]).expect(0, &["once it is resumed"]);
+    millrace_rig::until("it has its place", || pair.millrace.stream(STREAM)["routed_sequence"] == 3);
     pair.source.sql("DELETE FROM item WHERE id = 2");
     pair.millrace.restart("mirror");
     pair.millrace.until_answering();
@@ -220,7 +221,9 @@ fn passthrough_runs_once_at_its_place_and_is_recorded() {
     pair.millrace
         .run(&["passthrough", STREAM, "--sql", &format!("{count}; COMMIT")])
         .expect(1, &["cannot begin or end", "skip"]);
-    pair.millrace.ok(&["skip", STREAM, "--sequence", &pair.millrace.stream(STREAM)["blocked_sequence"].to_string()]);
+    // Capture may have signalled the second one again after its restart, which takes a number.
+    let blocked = pair.millrace.stream(STREAM)["blocked_sequence"].as_u64().unwrap();
+    pair.millrace.ok(&["skip", STREAM, "--sequence", &blocked.to_string()]);
     pair.millrace.wait();
     assert_eq!(pair.target.sql("TABLE tally"), "4");
     let listed: Value = serde_json::from_str(&pair.millrace.ok(&["passthroughs", STREAM, "--json"])).unwrap();
@@ -229,7 +232,7 @@ fn passthrough_runs_once_at_its_place_and_is_recorded() {
         .unwrap()
         .iter()
         .map(|it| (it["outcome"]["sequence"].as_u64(), it["outcome"]["skipped"] == true));
-    assert_eq!(outcomes.collect::<Vec<_>>(), [(Some(1), false), (Some(3), false), (Some(5), true)]);
+    assert_eq!(outcomes.collect::<Vec<_>>(), [(Some(1), false), (Some(3), false), (Some(blocked), true)]);
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn a_swallowed_connection_is_replaced_and_one_that_waits_for_a_lock_is_kept() {
     way.black_hole();
     way.mend();
     pair.source.sql("DELETE FROM item WHERE id = 1");
-    until("MariaDB's connection is given up", || pair.millrace.log().contains("fallen silent"));
+    until("MariaDB's connection is given up", || pair.millrace.log().contains("[connection_lost]"));
     drop(holder);
     pair.converges();
     other.assert_equals(&pair.source);

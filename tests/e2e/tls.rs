@@ -33,7 +33,7 @@ fn sslmode_and_certificates() {
     ));
     deployment()
         .run(&["detach", &url(source, "plain", "127.0.0.1", "sslmode=require")])
-        .expect(3, &["does not offer TLS"]);
+        .expect(3, &["[tls_failed", "does not offer TLS"]);
 
     output(Command::new("sh").args(["-c", CERTIFICATES]).current_dir(&server.0.folder));
     source.sql("ALTER SYSTEM SET ssl = on; ALTER SYSTEM SET ssl_ca_file = '../ca.crt'");

@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use bytes::Bytes;
 use futures_util::SinkExt;
-use millrace_model::{Change, Lsn, Op, Row, Secrets, Shape, Url};
-use millrace_postgres::{
-    Endpoint, Server,
-    replication::{Backlog, Logged},
+use millrace_batch::net::{
+    Values, {self},
 };
+use millrace_model::{Change, Lsn, Op, Row, RowSchema, Secrets, Url};
+use millrace_postgres_client::{Endpoint, Server};
+use millrace_postgres_source::replication::{Backlog, Logged};
 use millrace_rig::Database;
-use millrace_schedule::net::{self, Values};
 use tokio_postgres::{Client, types::ToSql};
 
 use super::{Contender, End, Peer, advance_slot, copy, publish};
@@ -20,7 +20,7 @@ use crate::stage::Stage;
 const CHANGES_PER_COMMIT: usize = 20_000;
 
 type Column = Vec<Option<String>>;
-type Logs = BTreeMap<u32, (Arc<Shape>, Vec<(Op, Option<Vec<u8>>, Option<Vec<u8>>)>)>;
+type Logs = BTreeMap<u32, (Arc<RowSchema>, Vec<(Op, Option<Vec<u8>>, Option<Vec<u8>>)>)>;
 
 enum Statement {
     Arrays(String, Vec<Column>),
@@ -68,23 +68,23 @@ impl<'a> Limit<'a> {
 fn statements(logs: Logs) -> Vec<Statement> {
     let text = |row: Values<'_, '_>, at: usize| row[at].text().map(|text| String::from_utf8(text.to_vec()).unwrap());
     let mut statements = Vec::new();
-    for (shape, log) in logs.values() {
+    for (schema, log) in logs.values() {
         let changes = log.iter().map(|(op, old, new)| Change {
             lsn: Default::default(),
-            shape,
+            schema,
             op: *op,
             old: old.as_deref().map(Row),
             new: new.as_deref().map(Row),
         });
-        let (table, width) = (shape.name.sql(), shape.columns.len());
+        let (table, width) = (schema.name.sql(), schema.columns.len());
         let net = net::by_key(&changes.collect::<Vec<_>>(), width, &[0]).unwrap();
-        let value = |at: usize| format!("s.c{at}::{}", if shape.columns[at].type_id == 23 { "int" } else { "bpchar" });
+        let value = |at: usize| format!("s.c{at}::{}", if schema.columns[at].type_id == 23 { "int" } else { "bpchar" });
         let rows = |width: usize| {
             let columns = (0..width).map(|at| format!("unnest(${}::text[]) c{at}", at + 1));
             format!(
                 "(SELECT {}) s WHERE t.{} = {}",
                 columns.collect::<Vec<_>>().join(", "),
-                shape.columns[0].name,
+                schema.columns[0].name,
                 value(0)
             )
         };
@@ -94,7 +94,7 @@ fn statements(logs: Logs) -> Vec<Statement> {
         }
         if net.updates().next().is_some() {
             let assignments: Vec<String> =
-                (1..width).map(|at| format!("{} = {}", shape.columns[at].name, value(at))).collect();
+                (1..width).map(|at| format!("{} = {}", schema.columns[at].name, value(at))).collect();
             let columns = (0..width).map(|at| net.updates().map(|(_, row)| text(row, at)).collect()).collect();
             statements.push(Statement::Arrays(
                 format!("UPDATE {table} t SET {} FROM {}", assignments.join(", "), rows(width)),
@@ -146,8 +146,8 @@ impl Contender for Limit<'_> {
     fn get_ready(&mut self) {
         let (mut commits, mut logs, mut count) = (Vec::new(), Logs::new(), 0);
         self.stage.runtime.block_on(self.decode(|logged| match logged {
-            Logged::Change(Change { shape, op, old, new, .. }) => {
-                let (_, log) = logs.entry(shape.table).or_insert_with(|| (shape.clone(), Vec::new()));
+            Logged::Change(Change { schema, op, old, new, .. }) => {
+                let (_, log) = logs.entry(schema.table).or_insert_with(|| (schema.clone(), Vec::new()));
                 log.push((op, old.map(|row| row.0.to_vec()), new.map(|row| row.0.to_vec())));
                 count += 1;
             }

@@ -9,10 +9,9 @@ mod topics;
 
 use std::time::Duration;
 
-use millrace_rig::{Database, Other, output};
-
 pub(crate) use debezium::Debezium;
 pub(crate) use millrace::Millrace;
+use millrace_rig::{Database, Other, output};
 pub(crate) use other::IntoOther;
 pub(crate) use topics::{Publishing, Topics};
 

@@ -2,7 +2,8 @@
 
 use std::{fmt::Display, io::Write, process::ExitCode};
 
-use millrace_model::{Fault, api::Problem};
+use millrace_api::Problem;
+use millrace_model::Fault;
 
 pub(crate) type Outcome<T = ()> = Result<T, Failure>;
 
@@ -49,11 +50,11 @@ impl From<millrace_control::Error> for Failure {
 
 /// Prints a line of a command's answer. A reader that has gone, such as `head`, is no error.
 pub(crate) fn say(line: impl Display) {
-    is_heard(line);
+    try_say(line);
 }
 
-/// Likewise, for a command that would otherwise go on for ever.
-pub(crate) fn is_heard(line: impl Display) -> bool {
+/// Like `say`, but returns whether the write succeeded, so that an endless command can stop when its reader has gone.
+pub(crate) fn try_say(line: impl Display) -> bool {
     writeln!(std::io::stdout(), "{line}").is_ok()
 }
 
@@ -61,12 +62,12 @@ pub(crate) fn say_json(value: &impl serde::Serialize) {
     say(format!("{:#}", serde_json::json!(value)));
 }
 
-/// Prints what is not part of the answer.
+/// Prints a line that is not part of the answer, on standard error.
 pub(crate) fn remark(line: impl Display) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
-/// A service whose log is JSON has its last word `in_log`.
+/// Prints a failure and returns the exit status. A service that logs JSON sets `in_log`, to log the failure instead.
 pub(crate) fn report(outcome: Outcome, in_log: bool) -> ExitCode {
     let Err(Failure { status, message }) = outcome else { return ExitCode::SUCCESS };
     if in_log {

@@ -5,10 +5,8 @@ use std::{
     path::Path,
 };
 
-use millrace_model::{
-    api::Problem,
-    definitions::{Definitions, LARGEST_FILE},
-};
+use millrace_api::Problem;
+use millrace_config::{Definitions, LARGEST_FILE};
 
 use crate::exit::{Failure, Outcome};
 
@@ -40,7 +38,7 @@ impl DefinitionsFile {
         Ok(Self { definitions, name, text })
     }
 
-    /// Points a refusal of these definitions at its line.
+    /// Adds the file's name and the line at fault to a validation error.
     pub(crate) fn blame(&self, problem: Problem) -> Failure {
         match &problem.invalid {
             Some(invalid) => Failure::usage(format!("{}, {}", self.name, invalid.locate(&self.text))),

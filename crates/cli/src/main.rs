@@ -2,6 +2,7 @@
 
 mod args;
 mod cleanup;
+mod connectors;
 mod exit;
 mod file;
 mod mirror;
@@ -12,11 +13,10 @@ mod serve;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
-use millrace_telemetry::LogFormat;
-
 use args::{Cli, Command, LogFormatName};
+use clap::{CommandFactory, Parser};
 use exit::Outcome;
+use millrace_telemetry::LogFormat;
 
 fn main() -> ExitCode {
     let cli = Cli::parse_from(args::typed_arguments());
@@ -50,12 +50,12 @@ async fn run(cli: Cli) -> Outcome {
         Command::Triggers => {
             exit::say(format!(
                 "-- Run this in the source database, as a superuser.\nBEGIN;\n{};\nCOMMIT;",
-                millrace_postgres::source::triggers_sql()
+                millrace_postgres_source::triggers_sql()
             ));
             Ok(())
         }
         Command::Schema => {
-            exit::say_json(&millrace_model::definitions::json_schema());
+            exit::say_json(&millrace_config::json_schema());
             Ok(())
         }
         Command::Completions { shell } => {

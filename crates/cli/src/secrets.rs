@@ -1,14 +1,14 @@
-//! Where `${secret:NAME}` comes from. It is read again at each connection.
+//! Where `${secret:NAME}` comes from. A secret is read again for each connection.
 
 use std::{path::PathBuf, sync::Arc};
 
-use millrace_model::{Fault, Result, Secrets, Url};
+use millrace_model::{Fault, FaultCode, Result, Secrets, Url};
 
 use crate::args::SecretsArgs;
 
 struct Lookup {
     folder: Option<PathBuf>,
-    /// From the command line, with their passwords.
+    /// The URLs from the command line, with their passwords.
     urls: Vec<Url>,
 }
 
@@ -17,7 +17,7 @@ impl SecretsArgs {
         self.open_with(Vec::new())
     }
 
-    /// A definition that has one of `urls` without its password gets that.
+    /// A definition that has one of `urls` without its password gets the password from there.
     pub(crate) fn open_with(&self, urls: Vec<Url>) -> Arc<dyn Secrets> {
         Arc::new(Lookup { folder: self.secrets_dir.clone(), urls })
     }
@@ -36,13 +36,17 @@ impl Secrets for Lookup {
         let remedy =
             format!("Set {variable} for the service that connects, or put it in the file {name} in its --secrets-dir.");
         let Some(path) = self.folder.as_ref().map(|folder| folder.join(name)) else {
-            return Err(Fault::setup(format!("the secret {name} is not set"), remedy));
+            return Err(Fault::new(FaultCode::SecretMissing, format!("the secret {name} is not set"), remedy));
         };
         let text = std::fs::read_to_string(&path);
         let text = text.map_err(|error| {
-            Fault::setup(format!("the secret {name} cannot be read from {}: {error}", path.display()), remedy)
+            Fault::new(
+                FaultCode::SecretMissing,
+                format!("the secret {name} cannot be read from {}: {error}", path.display()),
+                remedy,
+            )
         })?;
-        // Editors add these.
+        // Editors add a byte order mark and trailing newlines.
         Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
     }
 }

@@ -1,57 +1,59 @@
 //! The only service that reads a source: its log into the log queue, and its rows into load queues.
+//!
+//! For each source, a worker runs three things side by side: the `pump` of its log, the `routes` loop that keeps its
+//! tables in step with the subscriptions, and the server of its streams' `load`s.
 
-mod checkpoints;
-mod clear;
-mod confirm;
-mod continuity;
-mod drift;
-mod guards;
-mod held;
+mod host;
 mod inspect;
 mod load;
-mod peers;
-mod publication;
-mod routed;
+mod pump;
+mod queue_tail;
+mod removal;
+mod retention;
 mod routes;
-mod slot;
-mod stamp;
-mod state;
-mod stream;
-mod topic;
+mod subscriptions;
 mod worker;
 
 use std::{convert::Infallible, sync::Arc};
 
-use millrace_model::{Result, Secrets, definitions};
-use millrace_postgres::{Endpoint, Server, source::Source};
+pub use inspect::{inspect, is_another_source};
+use millrace_connector::Connectors;
 use millrace_queue::Queues;
 use millrace_store::{CapturePlan, Node, Plan, Service, Work, supervise};
+pub use pump::{CheckpointStore, Pump};
 
-pub use inspect::{inspect, other_database};
-pub use topic::Relay;
+/// The frames that wait for the queue, the ones being made and sent, what has been read, and the chunks of loads.
+const SOURCE_BYTES: usize = 12 << 20;
 
-pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
-    let (scope, worker_node, inquiries) =
-        (node.scope.clone(), node.clone(), inspect::answer_inquiries(node.clone(), queues.clone()));
-    let list = move |plan: &Plan| -> Vec<Work> {
-        plan.captures.iter().filter(|capture| scope.has_source(&capture.source)).map(work).collect()
+pub async fn serve(node: Node, queues: Arc<dyn Queues>, connectors: Connectors) -> Infallible {
+    let list = |plan: &Plan| -> Vec<Work> {
+        plan.captures.iter().filter(|capture| node.scope.has_source(&capture.source)).map(work).collect()
     };
-    let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
+    let run = {
+        let node = node.clone();
+        let queues = queues.clone();
+        let connectors = connectors.clone();
+        move |lease| worker::run(node.clone(), queues.clone(), connectors.clone(), lease)
+    };
     tokio::select! {
-        never = inquiries => never,
-        never = held::watch(node.clone()) => never,
-        never = node.keep_memory(|plan| stream::SOURCE_BYTES * list(plan).len()) => never,
+        never = inspect::answer_preflights(node.clone(), queues.clone(), connectors.clone()) => never,
+        never = retention::watch(&node, &connectors) => never,
+        never = node.keep_memory(|plan| SOURCE_BYTES * list(plan).len()) => never,
         never = supervise(node.clone(), Service::Capture, &list, run) => never,
     }
 }
 
 /// Does only capture's part of removals.
-pub async fn serve_removals(node: Node) -> Infallible {
+pub async fn serve_removals(node: Node, connectors: Connectors) -> Infallible {
     let list = |plan: &Plan| {
-        plan.captures.iter().filter(|capture| !publication::pending(plan, &capture.id).is_empty()).map(work).collect()
+        plan.captures
+            .iter()
+            .filter(|capture| !removal::ending_streams(plan, &capture.id).is_empty())
+            .map(work)
+            .collect()
     };
-    let worker_node = node.clone();
-    supervise(node, Service::Capture, list, move |lease| clear::run(worker_node.clone(), lease)).await
+    supervise(node.clone(), Service::Capture, list, move |lease| removal::run(node.clone(), connectors.clone(), lease))
+        .await
 }
 
 fn work(capture: &CapturePlan) -> Work {
@@ -61,14 +63,4 @@ fn work(capture: &CapturePlan) -> Work {
         revision: capture.revision,
         end: capture.source.clone(),
     }
-}
-
-async fn connect(
-    settings: &definitions::Source,
-    secrets: &Arc<dyn Secrets>,
-    objects: &str,
-    epoch: u64,
-) -> Result<Source> {
-    let server = Server::reach(&Endpoint::new(&settings.url, secrets)?).await?;
-    Source::connect(&server, objects, epoch).await
 }

@@ -1,58 +1,72 @@
-//! The work for one source.
+//! The worker of one source.
 
 use std::sync::Arc;
 
-use millrace_model::{Result, report::SourceReport};
+use millrace_connector::{Connectors, Subscriptions};
+use millrace_model::{Fault, FaultCode, Result};
 use millrace_queue::Queues;
-use millrace_store::{Lease, Node, Save};
+use millrace_store::{Lease, Node};
 
 use crate::{
-    checkpoints::STORE_RETRY, clear, connect, guards, load, peers, routes, slot, state::Capture, stream, topic,
+    host::Capture,
+    load,
+    pump::{Pump, STORE_RETRY},
+    removal, routes,
+    subscriptions::subscriptions_of,
 };
 
-pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, lease: Lease) -> Result<()> {
-    let Some(capture) = Capture::new(node, lease).map(Arc::new) else { return Ok(()) };
+pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, connectors: Connectors, lease: Lease) -> Result<()> {
+    let Some(capture) = Capture::new(node, connectors, Some(queues.clone()), lease) else { return Ok(()) };
     if capture.plan.ending {
-        return clear::finish(&capture).await;
+        return removal::clear_source(&capture).await;
     }
-    // Of the last worker's report, only this outlasts it.
-    let fingerprint = capture.lease.report::<SourceReport>().await?.and_then(|last| last.schema_fingerprint);
-    capture.note(|report| report.schema_fingerprint = fingerprint);
-    capture.lease.save(Save::default().report(&capture.latest_report())).await?;
-    let outcome = match capture.plan.settings.url.is_kafka() {
-        true => topic::run(&capture, &*queues).await,
-        false => capture_source(&capture, queues).await,
-    };
+    capture.start_report().await?;
+    let outcome = capture_source(&capture, queues).await;
     // A source that cannot be read must not hold up the removal of a subscription.
-    let _ = clear::finish(&capture).await;
+    let _ = removal::clear_source(&capture).await;
     outcome
 }
 
+/// Tells the streams that the log cannot be opened behind the checkpoint, and names the commands that go on from there.
+async fn declare_gap(capture: &Capture, subscriptions: &Subscriptions, fault: Fault) -> Result<Fault> {
+    capture.announce_loss(Some(&fault.cause)).await?;
+    let loads: Vec<_> =
+        subscriptions.requests.iter().map(|request| format!("`millrace load {}`", request.subscription)).collect();
+    Ok(fault.with_remedy(format!(
+        "Run {} to copy the tables anew, or end the subscriptions with millrace remove.",
+        loads.join(" and ")
+    )))
+}
+
 async fn capture_source(capture: &Arc<Capture>, queues: Arc<dyn Queues>) -> Result<()> {
-    let Capture { node, lease, plan, .. } = &**capture;
-    let log_queue = plan.log_queue(&node.store.installation);
-    let mut source = connect(&plan.settings, &node.secrets, &capture.objects(), lease.epoch).await?;
-    source.end_earlier_sessions().await?;
-    guards::lift(capture, &mut source, &node.plan()).await?;
-    queues.create(&log_queue).await?;
-    let start = slot::open(capture, &mut source, &*queues, &log_queue).await?;
-    let incarnation = start.incarnation;
-    let loads = load::serve(capture.clone(), queues.clone(), source.connector(), incarnation);
-    let rides_out_the_store = queues.is_exclusive();
-    let log = stream::run(capture.clone(), queues, log_queue, start, source.connector());
-    let settling = peers::settling::run(capture, source.connector());
-    let following = async {
-        let fault = routes::follow(capture, source).await;
-        // No successor could start meanwhile, and the log goes on without this.
-        while rides_out_the_store && lease.is_superseded().await.is_err() {
+    let source: Arc<dyn millrace_connector::Source> = capture.open_source().await?.into();
+    let subscriptions = subscriptions_of(capture, &capture.node.plan());
+    let (reader, checkpoint) = match source.open_log(capture.lease.checkpoint().await?, &subscriptions).await {
+        Err(fault) if fault.code == FaultCode::SourceGap && fault.remedy.is_empty() => {
+            return Err(declare_gap(capture, &subscriptions, fault).await?);
+        }
+        opened => opened?,
+    };
+    let pump = Pump {
+        source: &capture.plan.source,
+        epoch: capture.lease.epoch,
+        queues: capture.queues().await?,
+        queue: &capture.log_queue(),
+        store: &**capture,
+        queued: &capture.queued,
+    };
+    let routing = async {
+        let outcome = routes::follow(capture, &*source).await;
+        // No successor could start while the store is down, and the log goes on without this.
+        while queues.is_exclusive() && capture.lease.is_superseded().await.is_err() {
             tokio::time::sleep(STORE_RETRY).await;
         }
-        fault
+        outcome
     };
     tokio::select! {
-        never = settling => match never {},
-        fault = log => fault,
-        fault = following => fault,
-        never = loads => match never {},
+        Err(fault) = pump.run(reader, checkpoint) => Err(fault),
+        outcome = routing => outcome,
+        Err(fault) = removal::clear_at_once(capture) => Err(fault),
+        never = load::serve(capture.clone(), queues.clone(), source.clone()) => match never {},
     }
 }

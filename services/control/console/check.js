@@ -15,6 +15,6 @@ export function checkPage(signal) {
     return [shown, quiet(`As of ${time(Date.now())}.`)];
   };
   outcome.run("Checking", check);
-  const purpose = quiet("Holds the definitions against the real databases and queues.");
+  const purpose = quiet("Compares the definitions with the real databases and queues.");
   return panel("Check", purpose, outcome.element, h("div", {}, outcome.button("Check again", check)));
 }

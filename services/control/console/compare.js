@@ -41,7 +41,7 @@ function diffVerdict({ total = 0, schema = [], not_compared = [] }) {
 /** @param {Job} job */
 function repairVerdict(job) {
   const objects = job.mended?.length ? ` and ${counted(job.mended.length, "object")}` : "";
-  const mended = `Mended ${counted(job.total ?? 0, "row")}${objects}.`;
+  const mended = `Repaired ${counted(job.total ?? 0, "row")}${objects}.`;
   return otherDifferences(job).length ? notice("warn", `${mended} The following remains.`) : notice("good", mended);
 }
 

@@ -91,7 +91,7 @@ function topology({ sources, streams }, definitions) {
         ends.map((stream) => destinationNode(stream, definitions)),
       ),
     );
-    const held = held_log_bytes !== null && h("span", {}, `keeps ${size(held_log_bytes)} of log`);
+    const held = held_log_bytes !== null && h("span", {}, `retains ${size(held_log_bytes)} of WAL`);
     return branch([h("strong", {}, source), h("small", {}, definitions.sources?.[source]?.url), held], subscriptions);
   };
   return h("ul", { class: "topology" }, sources.map(sourceBranch));

@@ -62,7 +62,7 @@ function actions(stream, outcome) {
     sequence !== null && [
       stream.can_force &&
         order("Force it", "resume", { force: true, sequence }, `Force transaction ${sequence}, as the error says?`),
-      order("Skip it", "skip", { sequence }, `Pass over all of transaction ${sequence}? The copy will lack it.`),
+      order("Skip it", "skip", { sequence }, `Skip all of transaction ${sequence}? The copy will lack it.`),
     ],
     stream.state !== "paused" && order("Pause", "pause"),
     order("Load again", "load", {}, `Replace the rows of all tables of ${name} with the source's?`),

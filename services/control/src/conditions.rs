@@ -4,12 +4,12 @@ use axum::http::{
     HeaderMap,
     header::{IF_MATCH, IF_NONE_MATCH},
 };
-use millrace_model::definitions::{Definitions, Kind};
+use millrace_config::{Definitions, Kind};
 use sha2::{Digest, Sha256};
 
 use crate::Error;
 
-/// Of a definition, or of all, as replies show them. So it tells nothing of a password.
+/// The ETag of one definition, or of all, as replies show them. It therefore reveals nothing about a password.
 pub(crate) fn entity_tag(shown: &impl serde::Serialize) -> String {
     let digest = Sha256::digest(serde_json::json!(shown).to_string());
     format!("\"{}\"", digest[..12].iter().map(|byte| format!("{byte:02x}")).collect::<String>())

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::try_join_all;
+use millrace_api::{DefineOptions, Defined};
+use millrace_config::{Definitions, Difference, Kind};
+use millrace_connector::{Inspection, Preflight, SourcePreflight, TableRequest};
 use millrace_model::{
     Id, Installation,
-    api::{DefineOptions, Defined},
-    definitions::{Definitions, Difference, Kind},
-    report::{Inquiry, Inspection, LoadAction, LoadOrder, Preflight, Wish},
+    report::{LoadAction, LoadOrder},
     switchover::Switchover,
 };
 use millrace_rules::without_key;
@@ -18,7 +19,7 @@ use crate::{
     Control, Error,
     due::{Due, due_streams, group_streams, leaving},
     goal::Goal,
-    preflight::preflights,
+    preflight::{preflights, try_destinations},
 };
 
 impl Control {
@@ -29,8 +30,8 @@ impl Control {
     /// Asks capture what the definitions mean for their sources, then stores them unless it is a dry run.
     pub async fn define(&self, new: Definitions, options: DefineOptions) -> Result<Defined, Error> {
         let outcome = self.examine_and_store(new, options).await;
-        let subject = if let Err(Error::Invalid(own)) = &outcome {
-            format!("{} {}", own.kind.word(), own.name)
+        let subject = if let Err(Error::Invalid(invalid)) = &outcome {
+            format!("{} {}", invalid.kind.word(), invalid.name)
         } else {
             String::new()
         };
@@ -47,10 +48,10 @@ impl Control {
         self.conditions.check(&stored, &new)?;
         let merged = stored.merged(new.clone(), options.prune)?;
         millrace_rules::validate(&merged)?;
-        let mut defined = self.foresee(&stored, &merged).await?;
+        let mut defined = self.preview(&stored, &merged).await?;
         let planned = self.inspect_sources(&stored, &merged, options.dry_run, &mut defined).await?;
         if options.dry_run {
-            defined.findings.extend(self.try_destinations(&planned).await?.iter().map(ToString::to_string));
+            defined.findings.extend(try_destinations(self, &planned).await?.iter().map(ToString::to_string));
         }
         if !options.dry_run {
             (defined.changes, defined.job) = self.store_definitions(new, options.prune).await?;
@@ -58,9 +59,10 @@ impl Control {
         Ok(defined)
     }
 
-    /// What would change, with the slots and queues that would go.
-    async fn foresee(&self, stored: &Definitions, new: &Definitions) -> Result<Defined, Error> {
-        let (before, installation) = (self.store.plan().await?, &self.store.installation);
+    /// What would change, with the slots and queues that would be removed.
+    async fn preview(&self, stored: &Definitions, new: &Definitions) -> Result<Defined, Error> {
+        let before = self.store.plan().await?;
+        let installation = &self.store.installation;
         let mut after = Plan { revision: before.revision + 1, ..before.clone() };
         let mut ended = derive_plan(new, &mut after);
         ended
@@ -68,7 +70,8 @@ impl Control {
         let streams: Vec<_> = ended.iter().filter_map(|id| before.stream(id)).collect();
         let mut removals = Vec::new();
         for stream in &streams {
-            let (queue, for_loads) = (stream.stream_queue(installation), stream.load_queue(installation));
+            let queue = stream.stream_queue(installation);
+            let for_loads = stream.load_queue(installation);
             removals.push(format!(
                 "stream {}: the queues {queue} and {for_loads}, with all that it has not delivered",
                 stream.name()
@@ -114,30 +117,34 @@ impl Control {
                 user.name
             )));
         }
-        let mut defined = self.foresee(&edit.definitions, &remaining).await?;
+        let mut defined = self.preview(&edit.definitions, &remaining).await?;
         if !dry_run {
             (defined.changes, defined.job) = replace(edit, remaining, &overview).await?;
         }
         Ok(defined)
     }
 
-    /// The questions for those sources that have rules which hide data and have not matched a table yet.
-    pub async fn inquiries_for_new_rules(&self, new: Definitions) -> Result<Vec<Inquiry>, Error> {
+    /// The preflights for those sources that have rules which hide data and have not matched a table yet.
+    pub async fn preflights_for_new_rules(&self, new: Definitions) -> Result<Vec<SourcePreflight>, Error> {
         let merged = self.store.definitions().await?.merged(new, false)?;
-        let has_new_rule = |wish: &Wish| {
-            wish.shaping.rules.iter().any(|(pattern, rule)| rule.hides_data() && !wish.matched_rules.contains(pattern))
+        let has_new_rule = |request: &TableRequest| {
+            request
+                .row_rules
+                .rules
+                .iter()
+                .any(|(pattern, rule)| rule.hides_data() && !request.matched_rules.contains(pattern))
         };
-        let mut inquiries = self.inquiries(&merged, merged.sources.keys()).await?;
-        inquiries.retain(|inquiry| inquiry.subscriptions.iter().any(has_new_rule));
-        Ok(inquiries)
+        let mut source_preflights = self.source_preflights(&merged, merged.sources.keys()).await?;
+        source_preflights.retain(|preflight| preflight.subscriptions.iter().any(has_new_rule));
+        Ok(source_preflights)
     }
 
-    /// One for each of these sources that a subscription uses.
-    async fn inquiries(
+    /// One preflight for each of these sources that a subscription uses.
+    async fn source_preflights(
         &self,
         definitions: &Definitions,
         sources: impl Iterator<Item = &String>,
-    ) -> Result<Vec<Inquiry>, Error> {
+    ) -> Result<Vec<SourcePreflight>, Error> {
         let plan = self.store.plan().await?;
         Ok(sources.filter_map(|source| inquiry(definitions, &plan, &self.store.installation, source)).collect())
     }
@@ -148,10 +155,11 @@ impl Control {
         definitions: &Definitions,
         sources: impl Iterator<Item = &String>,
     ) -> Result<Vec<(String, Option<Inspection>)>, Error> {
-        let inquiries = self.inquiries(definitions, sources).await?;
+        let source_preflights = self.source_preflights(definitions, sources).await?;
         let answers =
-            try_join_all(inquiries.iter().map(|inquiry| self.store.inquire(Service::Capture, inquiry))).await?;
-        Ok(inquiries.into_iter().map(|inquiry| inquiry.source).zip(answers).collect())
+            try_join_all(source_preflights.iter().map(|preflight| self.store.inquire(Service::Capture, preflight)))
+                .await?;
+        Ok(source_preflights.into_iter().map(|preflight| preflight.source).zip(answers).collect())
     }
 
     /// Returns what the streams that are new or changed would ask of their destinations.
@@ -162,46 +170,63 @@ impl Control {
         is_dry_run: bool,
         defined: &mut Defined,
     ) -> Result<Vec<(String, Preflight)>, Error> {
-        let (plan, mut planned) = (self.store.plan().await?, Vec::new());
+        let plan = self.store.plan().await?;
+        let mut planned = Vec::new();
         let is_changed =
             |kind: Kind, name: &str| defined.changes.iter().any(|change| change.kind == kind && change.name == name);
-        let is_touched = |source: &str, (destination, own): &(String, Preflight)| {
-            let subscription = own.name.split('/').next().unwrap_or_default();
+        let is_touched = |source: &str, (destination, preflight): &(String, Preflight)| {
+            let subscription = preflight.name.split('/').next().unwrap_or_default();
             is_changed(Kind::Source, source)
                 || is_changed(Kind::Destination, destination)
                 || is_changed(Kind::Subscription, subscription)
         };
-        // A rule that has stood may name a column by what it was called then.
-        let is_reruled = |name: &String| {
-            let rules =
-                |definitions: &Definitions| definitions.subscriptions.get(name).map(|own| definitions.shaping(own));
-            rules(stored).map(|shaping| (shaping.rules, shaping.origin))
-                != rules(merged).map(|shaping| (shaping.rules, shaping.origin))
+        // An unchanged rule may name a column by what it was called when the rule was defined.
+        let has_changed_rules = |name: &String| {
+            let rules = |definitions: &Definitions| {
+                definitions.subscriptions.get(name).map(|subscription| definitions.row_rules(subscription))
+            };
+            rules(stored).map(|row_rules| (row_rules.rules, row_rules.origin))
+                != rules(merged).map(|row_rules| (row_rules.rules, row_rules.origin))
         };
-        let reruled = merged.subscriptions.iter().filter(|(name, _)| is_reruled(name)).map(|(_, own)| &own.source);
+        let sources_with_changed_rules = merged
+            .subscriptions
+            .iter()
+            .filter(|(name, _)| has_changed_rules(name))
+            .map(|(_, subscription)| &subscription.source);
         let touched = defined.changes.iter().flat_map(|change| match change.kind {
             Kind::Source => vec![&change.name],
-            Kind::Subscription => merged.subscriptions.get(&change.name).map(|own| &own.source).into_iter().collect(),
-            Kind::PeerGroup => merged.peer_groups.get(&change.name).into_iter().flat_map(|own| &own.members).collect(),
+            Kind::Subscription => {
+                merged.subscriptions.get(&change.name).map(|subscription| &subscription.source).into_iter().collect()
+            }
+            Kind::PeerGroup => {
+                merged.peer_groups.get(&change.name).into_iter().flat_map(|group| &group.members).collect()
+            }
             Kind::Destination => {
-                let users = merged.subscriptions.values().filter(|own| own.destinations.contains(&change.name));
-                users.map(|own| &own.source).filter(|_| is_dry_run).collect()
+                let users = merged
+                    .subscriptions
+                    .values()
+                    .filter(|subscription| subscription.destinations.contains(&change.name));
+                users.map(|subscription| &subscription.source).filter(|_| is_dry_run).collect()
             }
             Kind::RuleSet | Kind::Load => Vec::new(),
         });
         for (source, answer) in
-            self.inquire(merged, touched.chain(reruled).collect::<BTreeSet<_>>().into_iter()).await?
+            self.inquire(merged, touched.chain(sources_with_changed_rules).collect::<BTreeSet<_>>().into_iter()).await?
         {
-            let own = preflights(merged, &plan, &source, answer.as_ref().unwrap_or(&Inspection::default()));
-            planned.extend(own.into_iter().filter(|own| is_touched(&source, own)));
+            let stream_preflights =
+                preflights(merged, &plan, &source, answer.as_ref().unwrap_or(&Inspection::default()));
+            planned.extend(stream_preflights.into_iter().filter(|entry| is_touched(&source, entry)));
             let Some(inspection) = answer else {
                 defined.notes.push(format!("source {source} was not examined: no capture service answered"));
                 continue;
             };
-            if let Some(misfit) =
-                inspection.unmatched.iter().chain(&inspection.misfits).find(|misfit| is_reruled(&misfit.name))
+            if let Some(invalid_rule) = inspection
+                .unmatched
+                .iter()
+                .chain(&inspection.invalid_rules)
+                .find(|invalid_rule| has_changed_rules(&invalid_rule.name))
             {
-                return Err(misfit.clone().into());
+                return Err(invalid_rule.clone().into());
             }
             defined.source_changes.extend(inspection.changes.iter().map(|change| format!("source {source}: {change}")));
             defined.findings.extend(inspection.fault.map(|fault| format!("source {source}: {fault}")));
@@ -210,8 +235,9 @@ impl Control {
                 list.push(format!("subscription {}: {}", found.subscription, found.finding));
             }
         }
-        // One that no subscription uses yet can at least be reached.
-        let is_unused = |name: &String| merged.subscriptions.values().all(|own| !own.destinations.contains(name));
+        // For a destination that no subscription uses yet, at least the connection is tested.
+        let is_unused =
+            |name: &String| merged.subscriptions.values().all(|subscription| !subscription.destinations.contains(name));
         for (name, settings) in
             merged.destinations.iter().filter(|(name, _)| is_changed(Kind::Destination, name) && is_unused(name))
         {
@@ -221,33 +247,33 @@ impl Control {
     }
 }
 
-/// What capture is asked about a source, unless no subscription uses that.
+/// The preflight that capture runs for a source. `None` if no subscription uses the source.
 pub fn inquiry(
     definitions: &Definitions,
     plan: &Plan,
     installation: &Installation,
     source: &String,
-) -> Option<Inquiry> {
-    let own = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
-    let mut subscriptions: Vec<_> = own
-        .map(|(name, subscription)| Wish {
+) -> Option<SourcePreflight> {
+    let of_source = definitions.subscriptions.iter().filter(|(_, subscription)| subscription.source == *source);
+    let mut subscriptions: Vec<_> = of_source
+        .map(|(name, subscription)| TableRequest {
             subscription: name.clone(),
             selection: subscription.selection(),
-            shaping: without_key(&definitions.shaping(subscription)),
-            matched_rules: plan.capture_of(source).map(|it| it.rules_matched_in(name)).unwrap_or_default(),
+            row_rules: without_key(&definitions.row_rules(subscription)),
+            matched_rules: plan.capture_of(source).map(|capture| capture.rules_matched_in(name)).unwrap_or_default(),
         })
         .collect();
     let streams = definitions.group_of(source).map(|(name, group)| group_streams(name, group, definitions, plan));
     let as_member = streams.into_iter().flatten().find(|due| due.source == *source);
-    subscriptions.extend(as_member.map(|Due { subscription, selection, shaping, .. }| Wish {
+    subscriptions.extend(as_member.map(|Due { subscription, selection, row_rules, .. }| TableRequest {
         subscription,
         selection,
-        shaping,
-        ..Wish::default()
+        row_rules,
+        ..TableRequest::default()
     }));
     let objects = current_capture(plan, source).map(|id| installation.source_objects(&id));
     let settings = definitions.sources.get(source).filter(|_| !subscriptions.is_empty())?.clone();
-    Some(Inquiry { source: source.clone(), settings, objects, subscriptions, lists_tables: false })
+    Some(SourcePreflight { source: source.clone(), settings, objects, subscriptions, lists_tables: false })
 }
 
 async fn replace(
@@ -266,7 +292,7 @@ async fn replace(
     Ok((changes, job))
 }
 
-/// A capture that has stopped must try to clear these streams, and an older fault must not pass for that try's.
+/// A capture that has stopped must try to clear these streams, and an older fault must not be taken for that attempt's.
 pub(crate) fn retry_faulted_captures(plan: &mut Plan, ending: &[Id], overview: &Overview) {
     let involved: BTreeSet<Id> = ending.iter().filter_map(|id| Some(plan.stream(id)?.capture.clone())).collect();
     for capture in plan.captures.iter_mut().filter(|capture| involved.contains(&capture.id)) {
@@ -280,71 +306,90 @@ pub(crate) fn current_capture(plan: &Plan, source: &str) -> Option<Id> {
 
 /// Brings the plan in line with valid definitions. Returns the streams that this ends.
 pub(crate) fn derive_plan(definitions: &Definitions, plan: &mut Plan) -> Vec<Id> {
-    let (mut wanted, mut reselected) = (BTreeSet::new(), BTreeSet::new());
-    let is_defined = |own: &Switchover| {
-        definitions.subscriptions.get(&own.subscription).is_some_and(|it| it.destinations.contains(&own.destination))
+    let mut wanted = BTreeSet::new();
+    let mut reselected = BTreeSet::new();
+    let is_defined = |switchover: &Switchover| {
+        definitions
+            .subscriptions
+            .get(&switchover.subscription)
+            .is_some_and(|subscription| subscription.destinations.contains(&switchover.destination))
     };
-    plan.switchovers.retain(|own| own.is_under_way() || is_defined(own));
+    plan.switchovers.retain(|switchover| switchover.is_under_way() || is_defined(switchover));
     for due in due_streams(definitions, plan) {
         let capture = current_capture(plan, &due.source).unwrap_or_else(|| {
             plan.captures.push_mut(CapturePlan::new(&due.source, definitions.sources[&due.source].clone())).id.clone()
         });
-        let stream = match plan.streams.iter_mut().find(|own| !own.ending && own.capture == capture && due.is(own)) {
+        let stream = match plan
+            .streams
+            .iter_mut()
+            .find(|stream| !stream.ending && stream.capture == capture && due.is(stream))
+        {
             Some(stream) => stream,
             None => {
-                let (selection, settings) = (due.selection.clone(), due.settings.clone());
+                let selection = due.selection.clone();
+                let settings = due.settings.clone();
                 let mut new =
                     StreamPlan::new(capture.clone(), &due.subscription, &due.destination, selection, settings);
-                (new.shaping, new.orders.peer) = (due.shaping.clone(), due.peer);
+                new.row_rules = due.row_rules.clone();
+                new.orders.peer = due.peer;
                 plan.streams.push_mut(new)
             }
         };
         if stream.selection != due.selection {
-            // Apply lets go of tables at once, so it must hear of them again even if a change is undone.
-            (stream.selection, stream.revision, stream.load_fault) = (due.selection, plan.revision, None);
+            // Apply forgets deselected tables at once, so it must hear of them again even if a change is undone.
+            stream.selection = due.selection;
+            stream.revision = plan.revision;
+            stream.load_fault = None;
             reselected.insert(capture.clone());
         }
-        if stream.shaping != due.shaping {
-            (stream.shaping, stream.revision, stream.load_fault) = (due.shaping, plan.revision, None);
+        if stream.row_rules != due.row_rules {
+            stream.row_rules = due.row_rules;
+            stream.revision = plan.revision;
+            stream.load_fault = None;
         }
         if stream.settings != due.settings {
             if due.settings.paused != stream.settings.paused {
                 stream.orders.paused = due.settings.paused;
             }
-            // A site's triggers and key ranges go by what it may change.
+            // A site's triggers and key ranges depend on what it may change.
             if due.settings.upload != stream.settings.upload {
                 stream.orders.loads.push(LoadOrder { number: plan.revision, tables: None, action: LoadAction::Copy });
                 stream.orders.reset = Some(plan.revision);
             }
-            (stream.settings, stream.revision) = (due.settings, plan.revision);
+            stream.settings = due.settings;
+            stream.revision = plan.revision;
         }
         wanted.extend([capture, stream.id.clone()]);
     }
-    let last_markers: Vec<(Id, u64)> = leaving(plan).map(|(own, marker)| (own.capture.clone(), marker)).collect();
+    let last_markers: Vec<(Id, u64)> = leaving(plan).map(|(stream, marker)| (stream.capture.clone(), marker)).collect();
     // A corrected URL may be what a removal needs, unless the name has come to stand for another source.
     for capture in &mut plan.captures {
         let settings = definitions
             .sources
             .get(&capture.source)
             .filter(|_| !capture.ending || !definitions.uses_source(&capture.source));
-        let (settings, ending) = (settings.unwrap_or(&capture.settings).clone(), !wanted.contains(&capture.id));
+        let settings = settings.unwrap_or(&capture.settings).clone();
+        let ending = !wanted.contains(&capture.id);
         if (&settings, ending) != (&capture.settings, capture.ending) {
             capture.revision += 1;
-            plan.streams
-                .iter_mut()
-                .filter(|stream| stream.capture == capture.id)
-                .for_each(|stream| stream.load_fault = None);
+            for stream in &mut plan.streams {
+                if stream.capture == capture.id {
+                    stream.load_fault = None;
+                }
+            }
         }
         capture.marker = last_markers
             .iter()
             .filter(|(id, _)| *id == capture.id)
-            .fold(capture.marker, |own, (_, last)| own.max(*last));
+            .fold(capture.marker, |marker, (_, last)| marker.max(*last));
         capture.reroutes += u64::from(reselected.contains(&capture.id));
-        (capture.settings, capture.ending) = (settings, ending);
+        capture.settings = settings;
+        capture.ending = ending;
     }
     let mut ended = Vec::new();
     for stream in plan.streams.iter_mut().filter(|stream| !stream.ending && !wanted.contains(&stream.id)) {
-        (stream.ending, stream.revision) = (true, plan.revision);
+        stream.ending = true;
+        stream.revision = plan.revision;
         ended.push(stream.id.clone());
     }
     ended

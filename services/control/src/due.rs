@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use millrace_config::{Definitions, Destination, PeerGroup};
 use millrace_model::{
     Id, Selection,
-    binding::Shaping,
-    definitions::{Definitions, Destination, LoadMode, PeerGroup},
+    binding::RowRules,
     peer::{Membership, Peer},
+    settings::LoadMode,
 };
 use millrace_store::{Plan, StreamPlan};
 
@@ -16,7 +17,7 @@ pub(crate) struct Due {
     pub source: String,
     pub destination: String,
     pub selection: Selection,
-    pub shaping: Shaping,
+    pub row_rules: RowRules,
     pub settings: Destination,
     pub peer: Option<Peer>,
 }
@@ -25,7 +26,7 @@ pub(crate) fn due_streams(definitions: &Definitions, plan: &Plan) -> Vec<Due> {
     let mut all = Vec::new();
     for (name, subscription) in &definitions.subscriptions {
         let is_current = |(destination, _): &(String, Destination)| {
-            !plan.switchovers.iter().any(|own| own.has_retired() && own.is_of(name, destination))
+            !plan.switchovers.iter().any(|switchover| switchover.has_retired() && switchover.is_of(name, destination))
         };
         all.extend(definitions.destinations_of(subscription).into_iter().filter(is_current).map(
             |(destination, settings)| Due {
@@ -33,7 +34,7 @@ pub(crate) fn due_streams(definitions: &Definitions, plan: &Plan) -> Vec<Due> {
                 source: subscription.source.clone(),
                 destination,
                 selection: subscription.selection(),
-                shaping: definitions.shaping(subscription),
+                row_rules: definitions.row_rules(subscription),
                 settings,
                 peer: None,
             },
@@ -46,37 +47,40 @@ pub(crate) fn due_streams(definitions: &Definitions, plan: &Plan) -> Vec<Due> {
 impl Due {
     /// A dry run has delivered nothing, so a stream that stops being one starts afresh. So does a member that comes back.
     pub(crate) fn is(&self, stream: &StreamPlan) -> bool {
-        let numbers = |shaping: &Shaping, peer: &Option<Peer>| {
-            (shaping.membership.as_ref().map(|own| own.member), peer.as_ref().map(|own| own.member))
+        let numbers = |row_rules: &RowRules, peer: &Option<Peer>| {
+            (row_rules.membership.as_ref().map(|membership| membership.member), peer.as_ref().map(|peer| peer.member))
         };
         (&stream.subscription, &stream.destination) == (&self.subscription, &self.destination)
-            && stream.shaping.dry_run == self.shaping.dry_run
-            && numbers(&stream.shaping, &stream.orders.peer) == numbers(&self.shaping, &self.peer)
+            && stream.row_rules.dry_run == self.row_rules.dry_run
+            && numbers(&stream.row_rules, &stream.orders.peer) == numbers(&self.row_rules, &self.peer)
     }
 }
 
 /// The group's present streams, each with its source's name.
 fn streams_of<'p>(plan: &'p Plan, name: &'p str) -> impl Iterator<Item = (&'p String, &'p StreamPlan, &'p Membership)> {
-    let own = plan.streams.iter().filter(move |stream| stream.subscription == name && !stream.ending);
-    own.filter_map(|stream| Some((&plan.capture(&stream.capture)?.source, stream, stream.shaping.membership.as_ref()?)))
+    let streams = plan.streams.iter().filter(move |stream| stream.subscription == name && !stream.ending);
+    streams.filter_map(|stream| {
+        Some((&plan.capture(&stream.capture)?.source, stream, stream.row_rules.membership.as_ref()?))
+    })
 }
 
 /// Members keep their numbers, and new ones get the next. Also returns those that are leaving.
 fn memberships(name: &str, group: &PeerGroup, plan: &Plan) -> BTreeMap<String, Membership> {
     let mut all: BTreeMap<_, _> =
-        streams_of(plan, name).map(|(source, _, own)| (source.clone(), own.clone())).collect();
-    let (id, mut next) =
-        all.values().next().map_or_else(|| (Id::random(), 0), |own| (own.group.clone(), own.next_member));
+        streams_of(plan, name).map(|(source, _, membership)| (source.clone(), membership.clone())).collect();
+    let (id, mut next) = all
+        .values()
+        .next()
+        .map_or_else(|| (Id::random(), 0), |membership| (membership.group.clone(), membership.next_member));
     for source in &group.members {
-        if all.get(source).is_none_or(|own| own.leaves_at.is_some()) {
-            let is_free = |remainder: &u8| all.values().all(|own| own.remainder != *remainder);
+        if all.get(source).is_none_or(|membership| membership.leaves_at.is_some()) {
+            let is_free = |remainder: &u8| all.values().all(|membership| membership.remainder != *remainder);
             let remainder = (1..PeerGroup::MOST_MEMBERS as u8).find(is_free).unwrap_or(0);
-            let (had_data, counters) = (next == 0 || group.load == LoadMode::None, Default::default());
-            let (group, winner) = (id.clone(), group.winner);
+            let had_data = next == 0 || group.load == LoadMode::None;
             let new = Membership {
-                group,
-                winner,
-                counters,
+                group: id.clone(),
+                winner: group.winner,
+                counters: Default::default(),
                 member: next,
                 next_member: 0,
                 remainder,
@@ -89,9 +93,11 @@ fn memberships(name: &str, group: &PeerGroup, plan: &Plan) -> BTreeMap<String, M
         }
     }
     let leader = group.members.iter().map(|source| all[source].member).min();
-    for (source, own) in &mut all {
-        (own.next_member, own.leads, own.counters) = (next, Some(own.member) == leader, group.counters.clone());
-        own.leaves_at = (!group.members.contains(source)).then(|| own.leaves_at.unwrap_or(plan.revision));
+    for (source, membership) in &mut all {
+        membership.next_member = next;
+        membership.leads = Some(membership.member) == leader;
+        membership.counters = group.counters.clone();
+        membership.leaves_at = (!group.members.contains(source)).then(|| membership.leaves_at.unwrap_or(plan.revision));
     }
     all
 }
@@ -103,7 +109,7 @@ pub(crate) fn group_streams(name: &str, group: &PeerGroup, definitions: &Definit
         source: from.clone(),
         destination,
         selection: group.selection(),
-        shaping: Shaping { membership: Some(all[from].clone()), ..Shaping::default() },
+        row_rules: RowRules { membership: Some(all[from].clone()), ..RowRules::default() },
         settings: group.destination(&definitions.sources[to]),
         peer: Some(Peer {
             source: to.clone(),
@@ -113,8 +119,11 @@ pub(crate) fn group_streams(name: &str, group: &PeerGroup, definitions: &Definit
     };
     // What a member has written before it left must reach all of the others.
     let leaving = streams_of(plan, name).filter_map(|(from, stream, _)| {
-        let to =
-            stream.orders.peer.as_ref().filter(|to| all.get(&to.source).is_some_and(|own| own.member == to.member))?;
+        let to = stream
+            .orders
+            .peer
+            .as_ref()
+            .filter(|to| all.get(&to.source).is_some_and(|membership| membership.member == to.member))?;
         let is_due = !group.members.contains(from) && group.members.contains(&to.source);
         is_due.then(|| due(from, &to.source, stream.destination.clone()))
     });
@@ -124,5 +133,5 @@ pub(crate) fn group_streams(name: &str, group: &PeerGroup, definitions: &Definit
 /// The streams from members that are leaving.
 pub(crate) fn leaving(plan: &Plan) -> impl Iterator<Item = (&StreamPlan, u64)> {
     let current = plan.streams.iter().filter(|stream| !stream.ending);
-    current.filter_map(|stream| Some((stream, stream.shaping.membership.as_ref()?.leaves_at?)))
+    current.filter_map(|stream| Some((stream, stream.row_rules.membership.as_ref()?.leaves_at?)))
 }

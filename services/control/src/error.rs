@@ -1,6 +1,8 @@
 //! Why a request was not carried out.
 
-use millrace_model::{Fault, api::Problem, definitions::Invalid, printable};
+use millrace_api::Problem;
+use millrace_config::Invalid;
+use millrace_model::{Fault, printable};
 
 #[derive(Clone, Debug)]
 pub enum Error {

@@ -1,6 +1,7 @@
-//! What a command sets out to reach, and how a stream stands towards that.
+//! What a command sets out to reach, and how far a stream is from that goal.
 
-use millrace_model::{Finding, Id, Pattern, api::State, hold::Held};
+use millrace_api::State;
+use millrace_model::{Finding, Id, Pattern, hold::Held};
 use serde::{Deserialize, Serialize};
 
 use crate::status::View;
@@ -10,7 +11,7 @@ use crate::status::View;
 pub(crate) enum Goal {
     /// Each stream is live and has passed its marker.
     CaughtUp(Vec<(Id, u64)>),
-    /// The same, and then so many times more with new markers. In a peer group, delivering makes changes of its own.
+    /// The same, and then this many more times with new markers. In a peer group, delivering makes changes of its own.
     CaughtUpAndAgain(Vec<(Id, u64)>, u8),
     /// Apply has taken up the streams' present orders.
     Obeyed(Vec<Id>),
@@ -25,8 +26,9 @@ pub(crate) enum Goal {
     /// Each stream's comparison has ended.
     Compared {
         numbers: Vec<(Id, u64)>,
-        mends: bool,
-        /// All if empty.
+        #[serde(rename = "mends")]
+        repairs: bool,
+        /// All tables if empty.
         #[serde(default)]
         tables: Vec<Pattern>,
         /// False for a load of some rows.
@@ -36,17 +38,17 @@ pub(crate) enum Goal {
         #[serde(default)]
         passed_over: Vec<String>,
     },
-    /// The comparison for a switchover's dry run has ended. The finding stands in the way whatever that shows.
+    /// The comparison for a switchover's dry run has ended. The finding is a blocker whatever the comparison shows.
     Assessed(Id, u64, Option<Finding>),
     /// The switchover with this guard has ended.
     SwitchedOver(String),
     Removed(Vec<Id>),
-    /// The stream's subscription no longer holds these back.
+    /// The stream's subscription no longer holds back these tables and columns.
     Accepted(Id, Vec<Held>),
 }
 
-/// How one stream stands towards a goal.
-pub(crate) enum Standing {
+/// One stream's progress towards a goal.
+pub(crate) enum GoalState {
     Reached(Option<String>),
     Pending(String),
     Stopped(String),

@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use millrace_model::{
-    api::{Problem, Streams},
+use millrace_api::{
+    Problem, Streams,
     audit::{Audit, AuditEvent, AuditKind, AuditQuery},
     monitor::{History, HistoryQuery},
-    time,
 };
+use millrace_model::time;
 use millrace_store::{Act, AuditFilter};
 use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
-use crate::{Control, Error};
+use crate::{Control, Error, commands::chosen_streams};
 
 fn since(text: &str) -> Result<i64, Error> {
     let wrong =
@@ -28,7 +28,8 @@ pub(crate) fn at_most(given: Option<u64>, name: &str, usual: u64, most: u64) -> 
 }
 
 fn command_event(actor: &str, name: &str, request: &impl Serialize) -> AuditEvent {
-    let (data, cut) = (json!(request), |text: &str| text.chars().take(300).collect::<String>());
+    let data = json!(request);
+    let cut = |text: &str| text.chars().take(300).collect::<String>();
     let is_subject = |key: &str| matches!(key, "stream" | "subscription");
     let given = || {
         data.as_object()
@@ -40,11 +41,15 @@ fn command_event(actor: &str, name: &str, request: &impl Serialize) -> AuditEven
     let rest: Vec<String> =
         given().filter(|(key, _)| !is_subject(key)).map(|(key, value)| format!("{key}={value}")).collect();
     let event = AuditEvent::new(AuditKind::Command, actor, name, &cut(subject), cut(&rest.join(" ")));
-    AuditEvent { sequence: data["sequence"].as_i64().and_then(|own| own.try_into().ok()), data: Some(data), ..event }
+    AuditEvent {
+        sequence: data["sequence"].as_i64().and_then(|sequence| sequence.try_into().ok()),
+        data: Some(data),
+        ..event
+    }
 }
 
 impl Control {
-    /// Runs a command, which the audit log has with its effect or not at all. One that is refused is there as such.
+    /// Runs a command, whose audit entry is committed together with its effect. A refused command is logged as refused.
     pub async fn audited<R: Serialize, F: Future<Output = Result<Uuid, Error>>>(
         &self,
         name: &str,
@@ -56,7 +61,7 @@ impl Control {
         self.note_refusal(event, run(acting, request).await).await
     }
 
-    /// Of definitions that are refused, only the reason is kept: they may hold secrets.
+    /// Logs only the reason when definitions are refused, because they may hold secrets.
     pub(crate) async fn refusable<T>(&self, name: &str, subject: &str, outcome: Result<T, Error>) -> Result<T, Error> {
         self.note_refusal(
             AuditEvent { data: None, ..command_event(&self.act.actor, name, &json!({ "stream": subject })) },
@@ -75,8 +80,13 @@ impl Control {
 
     pub async fn audit(&self, query: AuditQuery) -> Result<Audit, Error> {
         let subjects = query.subject.as_deref().and_then(|stream| {
-            let (own, to) = stream.split_once('/')?;
-            Some(vec![stream.into(), own.into(), format!("subscription {own}"), format!("destination {to}")])
+            let (subscription, destination) = stream.split_once('/')?;
+            Some(vec![
+                stream.into(),
+                subscription.into(),
+                format!("subscription {subscription}"),
+                format!("destination {destination}"),
+            ])
         });
         let filter = AuditFilter {
             name: query.subject.filter(|_| subjects.is_none()),
@@ -90,9 +100,9 @@ impl Control {
     }
 
     pub async fn history(&self, query: HistoryQuery) -> Result<History, Error> {
-        let (since, points) =
-            (since(query.since.as_deref().unwrap_or("1h"))?, at_most(query.points, "points", 240, 2000)?);
+        let since = since(query.since.as_deref().unwrap_or("1h"))?;
+        let points = at_most(query.points, "points", 240, 2000)?;
         let step = Duration::from_millis(((time::now() - since).max(0) as u64 / 1000 / points).max(1));
-        Ok(self.store.history(&self.chosen(Streams { stream: query.stream }).await?, since, step).await?)
+        Ok(self.store.history(&chosen_streams(self, Streams { stream: query.stream }).await?, since, step).await?)
     }
 }

@@ -27,19 +27,22 @@ mod verdict;
 
 use std::convert::Infallible;
 
-use millrace_model::Fault;
-use millrace_store::{Act, Edit, Store};
-
 pub use api::{Access, Mailboxes, guarded};
+pub use commands::remove_subscription;
 pub use define::inquiry;
 pub use error::Error;
 pub use log::OpenQueues;
+use millrace_connector::Connectors;
+use millrace_model::Fault;
+use millrace_store::{Act, Edit, Store};
+use monitor::run_monitor;
 pub use monitor::{Monitoring, Thresholds, Webhook};
 pub use preflight::preflights;
+use switchover::drive_switchovers;
 
-/// What control does unasked. [`Control::routes`] has the rest.
+/// Runs the background tasks: the monitor and switchovers. [`Control::routes`] serves requests.
 pub async fn serve(control: Control, monitoring: Monitoring) -> Infallible {
-    let (never, ()) = tokio::join!(control.clone().monitor(monitoring), control.drive_switchovers());
+    let (never, ()) = tokio::join!(run_monitor(control.clone(), monitoring), drive_switchovers(control));
     never
 }
 
@@ -47,14 +50,20 @@ pub async fn serve(control: Control, monitoring: Monitoring) -> Infallible {
 pub struct Control {
     store: Store,
     act: Act,
-    /// Those of the request that it serves.
+    /// The `If-Match` and `If-None-Match` conditions of the request being served.
     conditions: conditions::Conditions,
+    connectors: Connectors,
 }
 
 impl Control {
-    /// The audit log puts what it does down to `actor`.
+    /// The audit log attributes this control's actions to `actor`.
     pub fn new(store: Store, actor: &str) -> Self {
-        Self { store, act: Act::by(actor), conditions: Default::default() }
+        Self { store, act: Act::by(actor), conditions: Default::default(), connectors: Connectors::default() }
+    }
+
+    /// A switchover needs the connectors.
+    pub fn with_connectors(self, connectors: Connectors) -> Self {
+        Self { connectors, ..self }
     }
 
     async fn edit(&self) -> Result<Edit, Fault> {

@@ -1,6 +1,7 @@
 //! What commands mean for a peer group's streams.
 
-use millrace_model::{Id, api::State};
+use millrace_api::State;
+use millrace_model::Id;
 use millrace_store::{Overview, Plan};
 
 use crate::{Error, status::View};
@@ -8,16 +9,19 @@ use crate::{Error, status::View};
 /// How often `wait` starts again: once for the removals that clashes bring, and once for subscriptions from members to get those.
 pub(crate) fn further_rounds(plan: &Plan, ids: &[Id]) -> u8 {
     let (in_groups, others): (Vec<_>, Vec<_>) =
-        ids.iter().filter_map(|id| plan.stream(id)).partition(|own| own.members().is_some());
-    let has_chain = others.iter().any(|other| in_groups.iter().any(|own| own.capture == other.capture));
+        ids.iter().filter_map(|id| plan.stream(id)).partition(|stream| stream.members().is_some());
+    let has_chain =
+        others.iter().any(|other| in_groups.iter().any(|group_stream| group_stream.capture == other.capture));
     // The first round takes in what sites have posted.
-    let has_uploads = others.iter().any(|own| own.settings.upload.is_on());
+    let has_uploads = others.iter().any(|stream| stream.settings.upload.is_on());
     if in_groups.len() > 1 { 1 + u8::from(has_chain) } else { has_uploads.into() }
 }
 
 pub(crate) fn refuse_for_group(view: &View<'_>, what: &str) -> Result<(), Error> {
-    let refusal = || Error::NotNow(format!("{} is a peer group's stream, and {what}", view.stream.name()));
-    view.stream.members().is_none().then_some(()).ok_or_else(refusal)
+    if view.stream.members().is_some() {
+        return Err(Error::NotNow(format!("{} is a peer group's stream, and {what}", view.stream.name())));
+    }
+    Ok(())
 }
 
 /// Loads and repairs of a whole group make all members like the first. Streams in both directions would swap rows.
@@ -39,15 +43,15 @@ pub(crate) fn check_can_load(view: &View<'_>, overview: &Overview) -> Result<(),
     }
 }
 
-/// A repair can tell a difference from a change on its way only if the other streams to both members flow.
+/// A repair can tell a difference from a change in flight only if the other streams to both members flow.
 pub(crate) fn check_can_repair(view: &View<'_>, overview: &Overview) -> Result<(), Error> {
     let Some((from, to)) = view.stream.members() else { return Ok(()) };
     let inbound = overview
         .plan
         .streams_in(&from.group)
-        .filter(|(own, _, far)| own.id != view.stream.id && [from.member, to.member].contains(&far.member));
+        .filter(|(stream, _, far)| stream.id != view.stream.id && [from.member, to.member].contains(&far.member));
     match inbound
-        .map(|(own, ..)| View::new(overview, own))
+        .map(|(stream, ..)| View::new(overview, stream))
         .find(|other| matches!(other.state(), State::Stopped | State::Paused))
     {
         Some(other) => Err(Error::NotNow(format!(

@@ -1,16 +1,14 @@
 //! Asks destinations whether they could take the streams that definitions call for.
 
 use futures_util::future::try_join_all;
-use millrace_model::{
-    Code, Finding,
-    definitions::{Definitions, LoadMode},
-    report::{About, DestinationInquiry, Inspection, Preflight},
-};
+use millrace_config::Definitions;
+use millrace_connector::{About, DestinationQuestion, Inspection, Preflight};
+use millrace_model::{Code, Finding, settings::LoadMode};
 use millrace_store::{Plan, Service};
 
 use crate::{Control, Error, due::due_streams};
 
-/// One for each of a source's streams to a database or a broker, with the name of its destination.
+/// One preflight for each of a source's streams to a database or a broker, with the name of its destination.
 pub fn preflights(
     definitions: &Definitions,
     plan: &Plan,
@@ -19,16 +17,16 @@ pub fn preflights(
 ) -> Vec<(String, Preflight)> {
     let due = due_streams(definitions, plan).into_iter();
     // Members of a peer group are sources, and are examined as such.
-    let due = due.filter(|due| due.source == source && due.peer.is_none() && !due.shaping.dry_run);
+    let due = due.filter(|due| due.source == source && due.peer.is_none() && !due.row_rules.dry_run);
     let due = due.filter(|due| due.settings.url.is_database() || due.settings.url.is_kafka());
     due.map(|due| {
-        let stream = plan.streams.iter().find(|own| !own.ending && due.is(own));
+        let stream = plan.streams.iter().find(|stream| !stream.ending && due.is(stream));
         let planned = Preflight {
             name: format!("{}/{}", due.subscription, due.destination),
             stream: stream.map(|stream| stream.id.clone()),
             tables: inspection.targets.get(&due.subscription).cloned().unwrap_or_default(),
-            is_loaded: due.shaping.load == LoadMode::Auto,
-            origin: due.shaping.origin,
+            is_loaded: due.row_rules.load == LoadMode::Auto,
+            origin: due.row_rules.origin,
             source: inspection.database.clone(),
             settings: due.settings,
         };
@@ -37,10 +35,10 @@ pub fn preflights(
     .collect()
 }
 
-/// Two new streams have left no trace at their destination yet, by which it could tell.
+/// Finds new streams that would fill the same table. The destination cannot tell, as it has no trace of them yet.
 fn clashes(planned: &[(String, Preflight)]) -> Vec<Finding> {
-    let is_new = |it: &&Preflight| it.stream.is_none() && it.settings.url.is_database();
-    let new: Vec<&Preflight> = planned.iter().map(|(_, own)| own).filter(is_new).collect();
+    let is_new = |preflight: &&Preflight| preflight.stream.is_none() && preflight.settings.url.is_database();
+    let new: Vec<&Preflight> = planned.iter().map(|(_, preflight)| preflight).filter(is_new).collect();
     let pairs = new.iter().enumerate().flat_map(|(at, one)| new[..at].iter().map(move |other| (*one, *other)));
     let clash = |(one, other): (&Preflight, &Preflight)| {
         let may_share = one
@@ -59,32 +57,34 @@ fn clashes(planned: &[(String, Preflight)]) -> Vec<Finding> {
     pairs.filter_map(clash).collect()
 }
 
-impl Control {
-    /// `None` if no apply service has answered.
-    pub(crate) async fn try_destination(
-        &self,
-        destination: &str,
-        planned: &Preflight,
-    ) -> Result<Option<Vec<Finding>>, Error> {
-        let inquiry =
-            DestinationInquiry { destination: destination.into(), about: About::Planned(planned.clone().into()) };
-        Ok(self.store.inquire(Service::Apply, &inquiry).await?)
-    }
+/// `None` if no apply service has answered.
+pub(crate) async fn try_destination(
+    control: &Control,
+    destination: &str,
+    planned: &Preflight,
+) -> Result<Option<Vec<Finding>>, Error> {
+    let question =
+        DestinationQuestion { destination: destination.into(), about: About::Planned(planned.clone().into()) };
+    Ok(control.store.inquire(Service::Apply, &question).await?)
+}
 
-    pub(crate) async fn try_destinations(&self, planned: &[(String, Preflight)]) -> Result<Vec<Finding>, Error> {
-        const AT_ONCE: usize = 8;
-        let mut findings = clashes(planned);
-        for some in planned.chunks(AT_ONCE) {
-            let answers =
-                try_join_all(some.iter().map(|(destination, own)| self.try_destination(destination, own))).await?;
-            for ((_, own), answer) in some.iter().zip(answers) {
-                findings.extend(
-                    answer.unwrap_or_else(|| vec![unanswered()]).into_iter().map(|finding| finding.about(&own.name)),
-                );
-            }
+pub(crate) async fn try_destinations(
+    control: &Control,
+    planned: &[(String, Preflight)],
+) -> Result<Vec<Finding>, Error> {
+    const AT_ONCE: usize = 8;
+    let mut findings = clashes(planned);
+    for chunk in planned.chunks(AT_ONCE) {
+        let answers =
+            try_join_all(chunk.iter().map(|(destination, preflight)| try_destination(control, destination, preflight)))
+                .await?;
+        for ((_, preflight), answer) in chunk.iter().zip(answers) {
+            findings.extend(
+                answer.unwrap_or_else(|| vec![unanswered()]).into_iter().map(|finding| finding.about(&preflight.name)),
+            );
         }
-        Ok(findings)
     }
+    Ok(findings)
 }
 
 pub(crate) fn unanswered() -> Finding {

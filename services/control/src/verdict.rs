@@ -9,7 +9,7 @@ use millrace_model::{
 use crate::status::View;
 
 pub(crate) struct Verdict {
-    /// Each with the table whose rows the destination lacks for it, if there is one.
+    /// Each finding, with the table whose rows the destination lacks because of it, if there is one.
     findings: Vec<(Finding, Option<TableRef>)>,
     /// Selected tables that wait for a lock before they can join the stream.
     unpublished_tables: usize,
@@ -17,8 +17,10 @@ pub(crate) struct Verdict {
 
 impl Verdict {
     pub(crate) fn of(view: &View<'_>) -> Self {
-        let (name, report) = (view.stream.name(), &view.apply.report);
-        let mut findings: Vec<_> = view.findings(false).map(|own| (own.finding.clone(), own.table.clone())).collect();
+        let name = view.stream.name();
+        let report = &view.apply.report;
+        let mut findings: Vec<_> =
+            view.findings(false).map(|reported| (reported.finding.clone(), reported.table.clone())).collect();
         for table in &report.aside {
             let message = format!(
                 "{} is set aside, and takes no changes. Run `millrace resume {name} --table {}`, or add it to the subscription's exclude.",
@@ -34,11 +36,12 @@ impl Verdict {
             }),
         );
         if !report.verified.rows.is_empty() {
-            let (rows, tables) = (report.verified.rows.values().sum::<u64>(), report.verified.rows.keys());
+            let rows = report.verified.rows.values().sum::<u64>();
+            let tables = report.verified.rows.keys();
             let noun = if rows == 1 { "row" } else { "rows" };
             let tables = tables.take(5).cloned().collect::<Vec<_>>().join(", ");
             let message = format!(
-                "the last diff found differences in {rows} {noun}, of {tables}. `millrace diff {name}` lists them, and `millrace repair {name}` mends them."
+                "the last diff found differences in {rows} {noun}, of {tables}. `millrace diff {name}` lists them, and `millrace repair {name}` repairs them."
             );
             findings.push((Code::RowsDiffer.finding(message), None));
         }
@@ -50,15 +53,16 @@ impl Verdict {
         self.findings.iter().map(|(finding, _)| finding)
     }
 
-    /// What the copy lacks, and so what a switchover refuses for.
+    /// What the copy lacks, and so what blocks a switchover.
     pub(crate) fn gaps(&self) -> impl Iterator<Item = &Finding> {
         self.findings().filter(|finding| finding.code.is_gap())
     }
 
     /// Why changes that the subscription asks for do not arrive, however long one waits.
     pub(crate) fn undelivered(&self) -> impl Iterator<Item = &Finding> {
-        self.findings()
-            .filter(|it| matches!(it.code, Code::TableLeftOut | Code::TableSetAside | Code::PublicationAltered))
+        self.findings().filter(|finding| {
+            matches!(finding.code, Code::TableLeftOut | Code::TableSetAside | Code::PublicationAltered)
+        })
     }
 
     /// The tables that are selected and have no rows in the log.
@@ -70,12 +74,12 @@ impl Verdict {
         self.findings.iter().filter_map(|(finding, table)| Some((finding, table.as_ref()?)))
     }
 
-    /// The tables that a comparison is about and cannot reach. `carried` are the stream's.
+    /// The tables that a comparison is about and cannot reach. `carried` are the stream's tables.
     pub(crate) fn not_compared(&self, asked: &Comparison, carried: &[TableReport]) -> Vec<NotCompared> {
         let lacking = self.about_tables().filter(|(finding, table)| finding.code.is_gap() && asked.takes(table));
         let mut all: Vec<_> = lacking.map(|(finding, table)| NotCompared::new(&table.name, finding)).collect();
         for TableReport { table, .. } in
-            carried.iter().filter(|own| !own.table.mode().is_copy() && asked.takes(&own.table))
+            carried.iter().filter(|report| !report.table.mode().is_copy() && asked.takes(&report.table))
         {
             let reason = format!(
                 "it has mode = \"{}\", so the destination has no copy of its rows. Name the other tables with --table.",

@@ -1,11 +1,7 @@
 //! What the audit log is told of each transaction, for the subscriptions that ask. No I/O.
 
-use millrace_model::{
-    Header,
-    audit::{AuditEvent, AuditKind},
-    definitions::AuditLevel,
-    time::rfc3339,
-};
+use millrace_api::audit::{AuditEvent, AuditKind};
+use millrace_model::{Header, settings::AuditLevel, time::rfc3339};
 
 /// What one subscription has had of the open transaction.
 #[derive(Clone, Copy, Default)]
@@ -20,14 +16,15 @@ pub struct Routed {
     pub subscription: String,
     pub level: AuditLevel,
     pub tally: Tally,
-    /// The outputs that have numbered it, each with its number.
+    /// The outputs that have numbered the transaction, each with its number.
     pub assigned: Vec<(usize, u64)>,
 }
 
 impl Routed {
-    /// Each with its output, if it is of one. `streams` are the outputs' names.
+    /// The audit events, each with its output if it is of one. `streams` are the outputs' names.
     pub fn events(&self, streams: &[String]) -> Vec<(Option<usize>, AuditEvent)> {
-        let (Header { position, committed_at, xid, .. }, Tally { captured, filtered }) = (self.header, self.tally);
+        let Header { position, committed_at, xid, .. } = self.header;
+        let Tally { captured, filtered } = self.tally;
         let event = |phase: &str, subject: &str, sequence, detail: String| AuditEvent {
             position: Some(position.to_string()),
             sequence,

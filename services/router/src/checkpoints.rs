@@ -10,14 +10,14 @@ use millrace_model::{Backlog, Fault, Id, Position, Result, Route, report::Router
 use millrace_store::{Lease, Save, Store};
 use tokio::sync::{Mutex, watch};
 
-use crate::routing::Checkpoint;
+use crate::routing::RouterCheckpoint;
 
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(250);
 
 /// What is durable in the stream queues, and so may be saved.
 #[derive(Clone, Default)]
 pub(crate) struct Durable {
-    pub checkpoint: Checkpoint,
+    pub checkpoint: RouterCheckpoint,
     pub routes: Arc<Vec<Route>>,
     /// For each stream that has had a transaction since the last save, when the first was committed.
     pub first_committed_at: Vec<Option<i64>>,
@@ -47,12 +47,12 @@ impl Delivered<'_> {
     }
 }
 
-/// A keeping can end only when the routes change.
+/// A join state can end only when the routes change.
 pub(crate) async fn sweep(store: &Store, mut durable: watch::Receiver<Durable>) -> Result<()> {
     loop {
         let routes = durable.borrow().routes.clone();
-        store.sweep_keepings(&[]).await?;
-        durable.wait_for(|now| !Arc::ptr_eq(&now.routes, &routes)).await.map(drop).map_err(Fault::passing)?;
+        store.sweep_join_states(&[]).await?;
+        durable.wait_for(|now| !Arc::ptr_eq(&now.routes, &routes)).await.map(drop).map_err(Fault::interrupted)?;
     }
 }
 
@@ -70,8 +70,9 @@ pub(crate) async fn keep_checkpoint(
 
     report.retain(|id, _| streams.contains(&id));
     loop {
-        changes.changed().await.map_err(Fault::passing)?;
-        let (mut latest, saving) = (Durable::default(), saving.lock().await);
+        changes.changed().await.map_err(Fault::interrupted)?;
+        let mut latest = Durable::default();
+        let saving = saving.lock().await;
         durable.send_if_modified(|durable| {
             latest = durable.clone();
             durable.first_committed_at.fill(None);

@@ -20,17 +20,19 @@ pub(crate) async fn finish(store: &Store, queues: Option<&dyn Queues>, plan: &Pl
             [stream.stream_queue(installation), stream.load_queue(installation), stream.comparison_queue(installation)]
         })
         .collect();
-    if let Some(own) = plan.capture(capture).filter(|own| own.ending && ids.len() == plan.streams_of(capture).count()) {
-        names.push(own.log_queue(installation));
+    if let Some(source) =
+        plan.capture(capture).filter(|source| source.ending && ids.len() == plan.streams_of(capture).count())
+    {
+        names.push(source.log_queue(installation));
         ids.push(capture.clone());
     }
     match queues {
         Some(queues) => _ = futures_util::future::try_join_all(names.iter().map(|name| queues.delete(name))).await?,
         None => {
-            let note = format!("The queue could not be opened; delete these from it by hand: {}.", names.join(", "));
+            let note = format!("The queue could not be opened; delete these from it manually: {}.", names.join(", "));
             store.note_leftover(&ids, &note).await?;
         }
     }
-    store.sweep_keepings(&ids).await?;
+    store.sweep_join_states(&ids).await?;
     store.forget(&ids).await
 }

@@ -3,12 +3,12 @@
 mod audit;
 mod checkpoints;
 mod clear;
+mod joins;
 mod output;
 mod peers;
 mod pump;
 mod routing;
-mod shaping;
-mod shelf;
+mod row_rules;
 mod slicing;
 mod worker;
 
@@ -18,16 +18,16 @@ use std::{
     sync::Arc,
 };
 
-use millrace_model::definitions::{Consolidate, Secret};
+use millrace_model::{Secret, rule::Consolidate};
 use millrace_queue::Queues;
 use millrace_rules::Consolidator;
 use millrace_store::{CapturePlan, Node, Plan, Service, StreamPlan, Work, supervise};
-
 pub use output::Recipient;
-pub use routing::{Checkpoint, Routing};
+pub use routing::{RouterCheckpoint, Routing};
 
 pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
-    let (scope, worker_node) = (node.scope.clone(), node.clone());
+    let scope = node.scope.clone();
+    let worker_node = node.clone();
     let list = move |plan: &Plan| -> Vec<Work> {
         plan.captures
             .iter()
@@ -38,13 +38,14 @@ pub async fn serve(node: Node, queues: Arc<dyn Queues>) -> Infallible {
     let each = pump::ROUND_BYTES + queues.bytes_per_reader();
     let of_stream = |stream: &StreamPlan| {
         // A round is shared out among slices.
-        let frames = if stream.shaping.slices() { worker::STREAM_BYTES / 32 } else { worker::STREAM_BYTES };
-        frames + if stream.shaping.consolidate == Consolidate::Off { 0 } else { Consolidator::MOST_BYTES }
+        let frames = if stream.row_rules.slices() { worker::STREAM_BYTES / 32 } else { worker::STREAM_BYTES };
+        frames + if stream.row_rules.consolidate == Consolidate::Off { 0 } else { Consolidator::MOST_BYTES }
     };
     let needed = |plan: &Plan| {
-        let shelf =
-            |work: &Work| if plan.streams_of(&work.id).any(|own| own.shaping.joins()) { shelf::BYTES } else { 0 };
-        list(plan).iter().map(|work| each + shelf(work) + plan.streams_of(&work.id).map(of_stream).sum::<usize>()).sum()
+        let joins = |work: &Work| {
+            if plan.streams_of(&work.id).any(|stream| stream.row_rules.joins()) { joins::BYTES } else { 0 }
+        };
+        list(plan).iter().map(|work| each + joins(work) + plan.streams_of(&work.id).map(of_stream).sum::<usize>()).sum()
     };
     let run = move |lease| worker::run(worker_node.clone(), queues.clone(), lease);
     tokio::select! {
@@ -61,7 +62,8 @@ pub async fn serve_removals(node: Node, queues: Option<Arc<dyn Queues>>) -> Infa
     };
     let worker_node = node.clone();
     supervise(node, Service::Router, list, move |lease| {
-        let (node, queues) = (worker_node.clone(), queues.clone());
+        let node = worker_node.clone();
+        let queues = queues.clone();
         async move { clear::finish(&node.store, queues.as_deref(), &node.plan(), &lease.work).await }
     })
     .await
@@ -74,7 +76,7 @@ fn work(plan: &Plan, capture: &CapturePlan) -> Work {
     for stream in plan.streams_of(&capture.id) {
         (&stream.id, stream.ending, stream.source_cleared && stream.target_cleared).hash(&mut hasher);
         stream.settings.max_backlog.0.0.hash(&mut hasher);
-        stream.shaping.mask_key.as_ref().map(Secret::as_written).hash(&mut hasher);
+        stream.row_rules.mask_key.as_ref().map(Secret::as_written).hash(&mut hasher);
     }
     Work {
         id: capture.id.clone(),

@@ -2,7 +2,7 @@
 //!
 //! Leaving a transaction out changes no number, and shows as a gap. So it need not repeat on a replay.
 
-use millrace_model::{Backlog, Header, Id, Passage, Position, Signal, definitions::Size};
+use millrace_model::{Backlog, Header, Id, Position, Signal, TraceStamp, settings::Size};
 use millrace_rules::Masker;
 use millrace_wire::{Framer, Sealed};
 use serde::{Deserialize, Serialize};
@@ -32,8 +32,8 @@ pub struct Output {
     pub transactions: u64,
     /// The last transaction left out.
     pub dropped: Option<Position>,
-    /// For the next transaction that takes a number.
-    pub passage: Option<Passage>,
+    /// The trace stamp for the next transaction that takes a number.
+    pub trace_stamp: Option<TraceStamp>,
     pub(crate) framer: Framer,
     pub(crate) reserved: u64,
     /// The open transaction takes a number here.
@@ -46,18 +46,18 @@ pub struct Output {
 
 impl Output {
     pub(crate) fn new(recipient: Recipient, epoch: u64, Numbered { sequence, position, reserved }: Numbered) -> Self {
-        let (first_committed_at, transactions, dropped, passage, numbered) = Default::default();
-        let (framer, allowance) = (Framer::relaying(epoch, position), recipient.cap.0);
+        let framer = Framer::relaying(epoch, position);
+        let allowance = recipient.cap.0;
         Self {
             recipient,
             sequence,
-            first_committed_at,
-            transactions,
-            dropped,
-            passage,
+            first_committed_at: None,
+            transactions: 0,
+            dropped: None,
+            trace_stamp: None,
             framer,
             reserved,
-            numbered,
+            numbered: false,
             allowance,
             counted: 0,
         }
@@ -67,7 +67,7 @@ impl Output {
         Numbered { sequence: self.sequence, position: self.framer.position(), reserved: self.reserved }
     }
 
-    /// So many of the bytes that have been taken from it await delivery.
+    /// So many of the bytes that have been taken from this output await delivery.
     pub fn set_backlog(&mut self, bytes: u64) {
         self.allowance = self.framer.bytes().saturating_add(self.recipient.cap.0.saturating_sub(bytes));
     }
@@ -85,7 +85,9 @@ impl Output {
     pub(crate) fn begin(&mut self, header: Header, numbered: bool) {
         self.numbered = numbered;
         self.framer.begin(Header { sequence: if numbered { self.sequence + self.reserved + 1 } else { 0 }, ..header });
-        self.passage.take_if(|_| numbered).into_iter().for_each(|passage| self.framer.stamp(passage));
+        if numbered && let Some(trace_stamp) = self.trace_stamp.take() {
+            self.framer.stamp(trace_stamp);
+        }
     }
 
     /// The number that the open transaction takes here, if it is to be delivered.
@@ -94,7 +96,7 @@ impl Output {
             .then(|| self.sequence + self.reserved + 1)
     }
 
-    /// What takes no number is small, and is how a load mends the stream.
+    /// What takes no number is small, and is how a load repairs the stream.
     pub(crate) fn keep_to_cap(&mut self) {
         if self.numbered && self.framer.bytes() > self.allowance {
             self.framer.discard();

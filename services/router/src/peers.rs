@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use millrace_model::{
-    Change, Op, RowWriter, Shape, Value,
-    peer::{Applied, Echo, Role, seen_shape},
+    Change, Op, RowSchema, RowWriter, Value,
+    peer::{Applied, Echo, Role, seen_schema},
 };
 use serde::{Deserialize, Serialize};
 
@@ -22,16 +22,16 @@ pub(crate) struct Echoes {
     /// Set if the open transaction is another member's.
     pub echo: Option<Echo>,
     has_told: bool,
-    shape: Arc<Shape>,
+    schema: Arc<RowSchema>,
 }
 
 impl Echoes {
     pub(crate) fn new(seen: Seen) -> Self {
-        Self { seen, echo: None, has_told: false, shape: seen_shape() }
+        Self { seen, echo: None, has_told: false, schema: seen_schema() }
     }
 
-    /// Whether it goes to the other members. A truncate has been done as deletes. Of an applied transaction's versions,
-    /// capture has kept only the removals.
+    /// Whether the change goes to the other members. A truncate has been done as deletes. Of an applied transaction's
+    /// versions, capture has kept only the removals.
     pub(crate) fn passes(&self, change: &Change<'_>, role: Role) -> bool {
         change.op != Op::Truncate && (self.echo.is_none() || role != Role::Row)
     }
@@ -40,13 +40,14 @@ impl Echoes {
         if self.seen.is_news && !std::mem::replace(&mut self.has_told, true) {
             let json = serde_json::json!(self.seen.applied).to_string();
             let row: RowWriter = [Value::Text(json.as_bytes())].into_iter().collect();
-            emit(&Change::new(&self.shape, Op::Insert, None, Some(row.row())));
+            emit(&Change::new(&self.schema, Op::Insert, None, Some(row.row())));
         }
     }
 
     pub(crate) fn commit(&mut self) {
         self.seen.is_news &= !self.has_told;
-        if let Some(Echo { member, at }) = self.echo.filter(|own| self.seen.applied.get(&own.member) < Some(&own.at)) {
+        if let Some(Echo { member, at }) = self.echo.filter(|echo| self.seen.applied.get(&echo.member) < Some(&echo.at))
+        {
             self.seen.applied.insert(member, at);
             self.seen.is_news = true;
         }
@@ -54,6 +55,7 @@ impl Echoes {
     }
 
     pub(crate) fn abandon(&mut self) {
-        (self.echo, self.has_told) = (None, false);
+        self.echo = None;
+        self.has_told = false;
     }
 }

@@ -3,25 +3,25 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures_util::future::try_join_all;
-use millrace_model::{Backlog, Fault, Id, Passage, Result, Signal, hold::HeldObjects, time};
-use millrace_queue::{Follower, Queues};
+use millrace_model::{Backlog, Fault, Id, Result, Signal, TraceStamp, hold::HeldObjects, time};
+use millrace_queue::{Queues, TransactionReader};
 use millrace_rules::held_objects;
 use millrace_store::{CapturePlan, Plan, Save, Store};
-use millrace_telemetry::{Counter, Span, Stage};
+use millrace_telemetry::{Counter, Span, TraceStage};
 use millrace_wire::{Event, Item, Piece};
 use tokio::sync::{Mutex, watch};
 
 use crate::{
     checkpoints::{Delivered, Durable},
+    joins::StoredJoins,
     routing::Routing,
-    shelf::StoredShelf,
-    slicing::keeping,
+    slicing::join_state,
 };
 
 /// How much is gathered before it is written, over all streams together.
 pub(crate) const ROUND_BYTES: usize = 4 << 20;
 
-/// The kept rows for so many changes are fetched together.
+/// The join state's rows for so many changes are fetched together.
 const FORESEEN_CHANGES: usize = 1000;
 
 pub(crate) struct Pump<'a> {
@@ -30,16 +30,16 @@ pub(crate) struct Pump<'a> {
     pub source: &'a CapturePlan,
     pub queues: &'a (dyn Queues + 'static),
     pub targets: Vec<(String, Counter)>,
-    pub follower: Follower,
+    pub reader: TransactionReader,
     pub routing: Routing,
-    pub shelf: StoredShelf,
+    pub joins: StoredJoins,
     /// Read, and not yet routed.
     pub foreseen: VecDeque<Event>,
     pub is_within_transaction: bool,
     pub reported_held: HeldObjects,
-    /// The version of those last saved with kept rows.
+    /// The version of the routes last saved with the join state.
     pub saved_routes: Option<u64>,
-    /// Held from reading what is durable until it is saved, so that no older checkpoint follows one with kept rows.
+    /// Held from reading what is durable until it is saved, so that no older checkpoint follows one with join state.
     pub saving: &'a Mutex<()>,
     pub backlogs: Vec<Backlog>,
     pub delivered: &'a Delivered<'a>,
@@ -50,18 +50,18 @@ impl<'a> Pump<'a> {
         let mut routes_version = self.routing.routes_version;
         loop {
             if self.foreseen.is_empty() {
-                self.follower.ready().await?;
+                self.reader.ready().await?;
             }
             self.measure_backlogs().await?;
             let spans = self.gather().await?;
             let has_rerouted = std::mem::replace(&mut routes_version, self.routing.routes_version) != routes_version;
             if has_rerouted {
-                self.ask_for_kept_rows().await?;
+                self.request_join_states().await?;
                 self.report_held().await?;
             }
             self.audit().await?;
-            let (queues, streams) =
-                (self.queues, self.routing.outputs.iter_mut().zip(&self.targets).zip(&mut self.backlogs));
+            let queues = self.queues;
+            let streams = self.routing.outputs.iter_mut().zip(&self.targets).zip(&mut self.backlogs);
             let writes = streams.map(|((output, (queue, routed)), backlog)| async move {
                 for sealed in output.take_sealed() {
                     queues.append_all(queue, &sealed.messages).await?;
@@ -73,7 +73,7 @@ impl<'a> Pump<'a> {
             });
             try_join_all(writes.collect::<Vec<_>>()).await?;
             drop(spans);
-            let _saving = self.commit_kept_rows().await?;
+            let _saving = self.commit_join_state().await?;
             durable.send_modify(|durable| {
                 durable.checkpoint = self.routing.checkpoint();
                 durable.backlogs.clone_from(&self.backlogs);
@@ -87,17 +87,18 @@ impl<'a> Pump<'a> {
         }
     }
 
-    /// Before any stream can ask for a load, which waits for them.
-    async fn ask_for_kept_rows(&mut self) -> Result<()> {
+    /// Asks capture to fill the join states, before any stream can ask for a load, which waits for them.
+    async fn request_join_states(&mut self) -> Result<()> {
         for route in &self.routing.routes {
-            if let Some(keeping) = keeping(route).filter(|keeping| !keeping.is_filled) {
-                self.store.ask_to_fill(&self.source.id, &route.subscription, keeping).await?;
+            if let Some(join_state) = join_state(route).filter(|join_state| !join_state.is_filled) {
+                self.store.ask_to_fill(&self.source.id, &route.subscription, join_state).await?;
             }
         }
         Ok(())
     }
 
-    /// Before any stream passes the schema change, so that `status` names them once `wait` has returned.
+    /// Saves the held objects before any stream passes the schema change, so that `status` names them once `wait` has
+    /// returned.
     async fn report_held(&mut self) -> Result<()> {
         let held = self.routing.routes.iter().map(|route| (route.subscription.clone(), held_objects(route)));
         let held: HeldObjects = held.filter(|(_, held)| !held.is_empty()).collect();
@@ -115,28 +116,29 @@ impl<'a> Pump<'a> {
         Ok(())
     }
 
-    fn has_kept_changes(&self) -> bool {
-        self.shelf.has_changed() || !self.routing.retired.is_empty()
+    fn has_join_state_changes(&self) -> bool {
+        self.joins.has_changed() || !self.routing.retired.is_empty()
     }
 
-    async fn commit_kept_rows(&mut self) -> Result<Option<tokio::sync::MutexGuard<'a, ()>>> {
-        if self.is_within_transaction || !self.has_kept_changes() {
+    async fn commit_join_state(&mut self) -> Result<Option<tokio::sync::MutexGuard<'a, ()>>> {
+        if self.is_within_transaction || !self.has_join_state_changes() {
             return Ok(None);
         }
-        let (saving, routing) = (self.saving.lock().await, &mut self.routing);
+        let saving = self.saving.lock().await;
+        let routing = &mut self.routing;
         let has_rerouted = self.saved_routes.replace(routing.routes_version) != Some(routing.routes_version);
         let save = Save::default().checkpoint(&routing.checkpoint()).tables(has_rerouted.then_some(&routing.routes));
-        self.shelf.commit(save, &std::mem::take(&mut routing.retired)).await.map(|()| Some(saving))
+        self.joins.commit(save, &std::mem::take(&mut routing.retired)).await.map(|()| Some(saving))
     }
 
-    /// Reads the events that are here, and fetches the kept rows that they will need in a few round trips.
+    /// Reads the events that are here, and fetches the join state's rows that they will need in a few round trips.
     async fn foresee(&mut self) -> Result<()> {
         let mut changes = 0;
-        while changes < FORESEEN_CHANGES && self.follower.peek()?.is_some() {
-            let event = self.follower.pop().expect("an event is here");
+        while changes < FORESEEN_CHANGES && self.reader.peek()?.is_some() {
+            let event = self.reader.pop().expect("an event is here");
             changes += if let Event::Piece(piece) = &event { piece.change_count + piece.size() / 1000 } else { 1 };
             self.foreseen.push_back(event);
-            if !self.routing.keeps_rows() {
+            if !self.routing.has_join_state() {
                 return Ok(());
             }
         }
@@ -145,13 +147,13 @@ impl<'a> Pump<'a> {
         let mut unsure: Vec<_> = pieces.flat_map(Piece::changes).collect();
         // Each round follows the joins a step further.
         for _ in 0..6 {
-            let mut foresight = self.shelf.foresight();
+            let mut foresight = self.joins.foresight();
             unsure.retain(|change| {
                 self.routing.foresee(change, &mut foresight);
                 std::mem::take(&mut foresight.has_missed)
             });
             let missing: Vec<_> = foresight.missing.into_iter().collect();
-            self.shelf.fetch(&missing).await?;
+            self.joins.fetch(&missing).await?;
         }
         Ok(())
     }
@@ -170,7 +172,7 @@ impl<'a> Pump<'a> {
         Ok(())
     }
 
-    /// Apply's entries build on these, so they come before the transactions can reach it.
+    /// Apply's audit entries build on the router's, so they come before the transactions can reach it.
     async fn audit(&mut self) -> Result<()> {
         if self.routing.routed.is_empty() {
             return Ok(());
@@ -187,15 +189,17 @@ impl<'a> Pump<'a> {
 
     /// Routes the events that are here. The spans are to end once all that is written.
     async fn gather(&mut self) -> Result<Vec<Span>> {
-        let (mut read, mut spans) = (0, Vec::new());
+        let mut read = 0;
+        let mut spans = Vec::new();
         self.routing.bytes = 0;
         while read.max(self.routing.bytes as usize) < ROUND_BYTES {
             if self.foreseen.is_empty() {
                 self.foresee().await?;
             }
-            // A transaction in parts may be abandoned, so its kept rows commit apart from all before it.
-            let must_wait =
-                |event: &Event| matches!(event, Event::Piece(own) if own.first && !own.last) && self.has_kept_changes();
+            // A transaction in parts may be abandoned, so its join state commits apart from all before it.
+            let must_wait = |event: &Event| {
+                matches!(event, Event::Piece(piece) if piece.first && !piece.last) && self.has_join_state_changes()
+            };
             if self.foreseen.front().is_none_or(must_wait) {
                 break;
             }
@@ -206,10 +210,13 @@ impl<'a> Pump<'a> {
                     if piece.has_signal {
                         self.wait_for_new_streams(piece.items().collect()).await?;
                     }
-                    if let Some(passage) = &piece.passage {
-                        let span = Stage::Route.span(&self.source.source, piece.header, passage.trace, time::now());
-                        let passage = Passage { trace: span.context(), ..**passage };
-                        self.routing.outputs.iter_mut().for_each(|output| output.passage = Some(passage));
+                    if let Some(trace_stamp) = &piece.trace_stamp {
+                        let span =
+                            TraceStage::Route.span(&self.source.source, piece.header, trace_stamp.trace, time::now());
+                        let trace_stamp = TraceStamp { trace: span.context(), ..**trace_stamp };
+                        for output in &mut self.routing.outputs {
+                            output.trace_stamp = Some(trace_stamp);
+                        }
                         spans.push(span);
                     }
                     read += piece.size();
@@ -217,11 +224,13 @@ impl<'a> Pump<'a> {
                 Event::Gap { after, resume } => {
                     tracing::error!("a log queue has lost what lay between {after} and {}", resume.at)
                 }
-                Event::Abandon => self.shelf.roll_back(),
+                Event::Abandon => self.joins.roll_back(),
                 Event::Progress(_) => {}
             }
-            self.routing.take_in(&event, &mut self.shelf);
-            self.shelf.fault.take().map_or(Ok(()), Err)?;
+            self.routing.take_in(&event, &mut self.joins);
+            if let Some(fault) = self.joins.fault.take() {
+                return Err(fault);
+            }
         }
         Ok(spans)
     }

@@ -11,9 +11,8 @@ use std::{
 };
 
 use fastrand::Rng;
-use millrace_rig::{Database, until};
-
 use faults::{Fault, Kind};
+use millrace_rig::{Database, until};
 use world::{STREAM, TOPIC, World};
 
 /// Deals each kind once before it deals any again.

@@ -68,7 +68,7 @@ fn a_database_follows_another_through_a_topic_and_kills() {
     b.sql("DELETE FROM item");
     first.source.sql("UPDATE item SET label = 'missed'");
     first.millrace.wait();
-    second.try_wait(&[]).expect(1, &["is missing"]);
+    second.try_wait(&[]).expect(1, &["[row_conflict"]);
     second.ok(&["load", "on", "--table", "item"]);
     converges(&first, &second, &b);
 

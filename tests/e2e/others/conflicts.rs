@@ -15,7 +15,7 @@ fn a_conflict_stops_is_forced_or_is_ignored() {
     let Pair { millrace, source, .. } = &both.pair;
     both.sql(TAMPER);
     source.sql(CHANGES);
-    both.stop_with(&["public.person", "id=1", "is missing"]);
+    both.stop_with(&["[row_conflict", "public.person", "id=1", "is missing"]);
     both.expect("SELECT count(*) FROM person WHERE name = 'new'", "0");
     STREAMS.iter().for_each(|stream| _ = millrace.ok(&["resume", stream, "--force"]));
     both.converges();

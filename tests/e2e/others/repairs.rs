@@ -25,7 +25,7 @@ fn differences(pair: &Pair, stream: &str) -> Vec<Value> {
 }
 
 #[test]
-fn diff_finds_exactly_what_was_tampered_with_and_repair_mends_it() {
+fn diff_finds_exactly_what_was_tampered_with_and_repair_corrects_it() {
     let both = Both::live(STOCK);
     let Pair { millrace, source, .. } = &both.pair;
     // pgbench reads past the end of a script that ends in a variable.

@@ -129,7 +129,7 @@ fn each_ddl_rule_holds() {
     both.expect(&format!("SELECT count(*), count(label_kept_2), sum(label) FROM {aside}"), "6|5|6");
 
     source.sql("BEGIN; DELETE FROM stopped WHERE id = 1; ALTER TABLE stopped ADD more int; UPDATE stopped SET more = 1; COMMIT");
-    both.stop_with(&["holds back", "ADD COLUMN"]);
+    both.stop_with(&["[ddl_held", "ADD COLUMN"]);
     both.expect("SELECT count(*) FROM stopped", "5");
     both.others[0].sql("ALTER TABLE stopped ADD more bigint");
     millrace.ok(&["resume", STREAMS[0]]);

@@ -151,7 +151,7 @@ fn large_transactions_truncates_triggers_and_odd_keys_converge() {
 }
 
 #[test]
-fn what_no_rule_can_settle_stops_with_a_remedy_and_can_be_mended() {
+fn what_no_rule_can_settle_stops_with_a_remedy_and_can_be_repaired() {
     let group = Group::live(2, &format!("{PEOPLE} CREATE TABLE note (body text); INSERT INTO note VALUES ('a')"), "");
     let ([eu, us], millrace) = (&group.members[..].try_into().map(<[_; 2]>::each_ref).unwrap(), &group.millrace);
     millrace.ok(&["pause", "world"]);

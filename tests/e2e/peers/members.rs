@@ -35,7 +35,7 @@ fn a_member_leaves_with_its_last_changes_delivered_and_can_come_back() {
     assert_eq!(us.sql("SELECT label FROM item WHERE id < 4 ORDER BY id"), "last\nap\nitem 3");
 
     listing("['us', 'ap', 'eu']").expect(0, &[]);
-    millrace.try_wait(&[]).expect(1, &["already has rows", "millrace load world/us-eu"]);
+    millrace.try_wait(&[]).expect(1, &["[table_has_rows", "millrace load world/us-eu"]);
     eu.sql("DELETE FROM item WHERE id = 5");
     millrace.ok(&["pause", "world/ap-us"]);
     millrace.ok(&["load", "world/us-eu"]);

@@ -1,112 +1,86 @@
-//! A source's transactions, and what each stream's destination must hold after each of them.
+//! An application at the source, and every state that the source has had.
 
-use std::{collections::BTreeMap, sync::Arc};
-
-use fastrand::Rng;
-use millrace_model::{
-    Change, Header, Id, Lsn, Op, Position, Route, RowWriter, Shape, ShapeColumn, Signal, TableName, TableRef, Value,
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
 };
-use millrace_wire::Framer;
 
-/// The first takes table 1, and the second both.
-pub(crate) const STREAMS: usize = 2;
-const TRANSACTIONS: u64 = 20;
-const LAST_MARKER: u64 = u64::MAX;
+use millrace_model::{Position, Signal};
 
-/// By table and key.
-pub(crate) type Rows = BTreeMap<(u32, u8), u8>;
+use super::luck::Luck;
+use crate::conformance::{
+    add_column,
+    memory_source::{Item, MemorySource, Row, Tables},
+    table, write,
+};
 
-struct Write {
-    table: u32,
-    old: Option<u8>,
-    new: Option<(u8, u8)>,
-    /// Another shape starts another part, also in the router's frames.
-    shape: usize,
-}
-
-enum Entry {
-    Signal(Signal),
-    Writes(Vec<Write>),
-}
-
+#[derive(Clone, Default)]
 pub(crate) struct History {
-    pub streams: [Id; STREAMS],
-    /// For each stream, by sequence.
-    pub states: [Vec<Rows>; STREAMS],
-    entries: Vec<Entry>,
-    shapes: [[Arc<Shape>; 2]; 2],
+    pub source: MemorySource,
+    states: Arc<Mutex<BTreeMap<Position, Arc<Tables>>>>,
 }
 
-fn name(table: u32) -> TableName {
-    TableName::new("public", format!("t{table}"))
-}
-
-fn shape(table: u32, type_modifier: i32) -> Arc<Shape> {
-    let column = |name: &str| ShapeColumn { name: name.into(), type_id: 25, type_modifier, identifies: name == "k" };
-    let columns = vec![column("k"), column("v")];
-    Arc::new(Shape { table, name: name(table), full_identity: false, omissions: Default::default(), columns })
-}
-
-fn write(rng: &mut Rng, rows: &mut Rows) -> Write {
-    let (table, key, other, value) = (rng.u32(1..=2), rng.u8(..6), rng.u8(..6), rng.u8(..));
-    let old = rows.remove(&(table, key)).map(|_| key);
-    let new = match rng.u8(..4) {
+fn write_at_random(tables: &mut Tables, luck: &Luck, width: usize) -> Item {
+    let id = 1 + luck.below(tables.len() as u64) as u32;
+    let (schema, rows) = &tables[&id];
+    let [key, other] = [(); 2].map(|()| luck.below(8).to_string());
+    let old = rows.contains_key(&key).then_some(key.as_str());
+    let new_key = match luck.below(4) {
         0 if old.is_some() => None,
-        1 if old.is_some() && !rows.contains_key(&(table, other)) => Some((other, value)),
-        _ => Some((key, value)),
+        1 if old.is_some() && !rows.contains_key(&other) => Some(other),
+        _ => Some(key.clone()),
     };
-    rows.extend(new.map(|(key, value)| ((table, key), value)));
-    Write { table, old, new, shape: usize::from(rng.u8(..12) == 0) }
+    let values = (1..schema.columns.len()).map(|_| Some(format!("{:width$}", luck.below(1000))));
+    let new: Option<Row> = new_key.map(|key| [Some(key)].into_iter().chain(values).collect());
+    write(tables, id, old, new)
+}
+
+fn create_table(tables: &mut Tables) -> Item {
+    let id = tables.len() as u32 + 1;
+    let schema = table(id, &format!("t{id}"));
+    let creation = schema.creation(true);
+    tables.insert(id, (schema, BTreeMap::new()));
+    Item::Signal(Signal::Schema(creation.into()))
 }
 
 impl History {
-    pub(crate) fn new(rng: &mut Rng) -> Self {
-        let streams = ["a", "b"].map(|id| Id::from_stored(id.into()));
-        let route = |stream: usize| Route {
-            subscription: stream.to_string(),
-            streams: vec![streams[stream].clone()],
-            tables: (1..=stream as u32 + 1).map(|id| TableRef::named(id, name(id))).collect(),
-            ..Route::default()
-        };
-        let mut entries = vec![Entry::Signal(Signal::Routes((0..STREAMS).map(route).collect()))];
-        let (mut rows, mut states) = (Rows::new(), [vec![Rows::new()], vec![Rows::new()]]);
-        for number in 0..TRANSACTIONS {
-            let writes: Vec<Write> = (0..rng.usize(1..7)).map(|_| write(rng, &mut rows)).collect();
-            for (last_table, states) in
-                (1..).zip(&mut states).filter(|(last, _)| writes.iter().any(|own| own.table <= *last))
-            {
-                states.push(rows.range(..(last_table + 1, 0)).map(|(key, value)| (*key, *value)).collect());
-            }
-            entries.push(Entry::Writes(writes));
-            entries.extend((rng.u8(..8) == 0).then_some(Entry::Signal(Signal::Marker(number))));
+    /// Two tables with rows for the first load.
+    pub(crate) fn new(luck: &Luck) -> Self {
+        let history = Self::default();
+        history.commit(|tables| vec![create_table(tables), create_table(tables)]);
+        history.commit(|tables| (0..12).map(|_| write_at_random(tables, luck, 1)).collect());
+        history
+    }
+
+    fn commit(&self, write: impl FnOnce(&mut Tables) -> Vec<Item>) {
+        let position = self.source.commit(write);
+        self.states.lock().unwrap().insert(position, self.source.log().tables.clone().into());
+    }
+
+    /// Some transactions, now and then so heavy that apply writes them side by side.
+    pub(crate) fn step(&self, luck: &Luck) {
+        let (count, width) = if luck.strikes(20) { (12, 2000) } else { (1, 1) };
+        for _ in 0..count {
+            self.commit(|tables| {
+                let item = |_| match luck.below(150) {
+                    0 => create_table(tables),
+                    number @ (1 | 2) => {
+                        let name = format!("c{}", tables[&(number as u32)].0.columns.len());
+                        add_column(tables, number as u32, &name)
+                    }
+                    _ => write_at_random(tables, luck, width),
+                };
+                (0..=luck.below(6)).map(item).collect()
+            });
         }
-        entries.push(Entry::Signal(Signal::Marker(LAST_MARKER)));
-        Self { streams, states, entries, shapes: [1, 2].map(|table| [shape(table, -1), shape(table, 9)]) }
     }
 
-    pub(crate) fn is_last(marker: u64) -> bool {
-        marker == LAST_MARKER
+    /// That of its last write.
+    pub(crate) fn position(&self) -> Position {
+        *self.states.lock().unwrap().last_key_value().unwrap().0
     }
 
-    /// Writes the first transaction beyond `after`, if there is one. Positions are ten apart.
-    pub(crate) fn read(&self, after: Position, framer: &mut Framer) {
-        let index = after.lsn.0 / 10;
-        let Some(entry) = self.entries.get(index as usize) else { return };
-        framer.begin(Header { position: Position::new(1, Lsn(10 * index + 10)), ..Header::default() });
-        match entry {
-            Entry::Signal(signal) => framer.signal(signal),
-            Entry::Writes(writes) => writes.iter().for_each(|write| self.log(write, framer)),
-        }
-        framer.commit();
-    }
-
-    fn log(&self, Write { table, old, new, shape }: &Write, framer: &mut Framer) {
-        let op = old.map_or(Op::Insert, |_| new.map_or(Op::Delete, |_| Op::Update));
-        // An update logs its old key only if that changes.
-        let old = old.filter(|old| new.is_none_or(|(key, _)| key != *old));
-        let old = old.map(|key| RowWriter::from_iter([Value::Text(&[key]), Value::Null]));
-        let new = new.map(|(key, value)| RowWriter::from_iter([Value::Text(&[key]), Value::Text(&[value])]));
-        let shape = &self.shapes[*table as usize - 1][*shape];
-        framer.change(&Change::new(shape, op, old.as_ref().map(RowWriter::row), new.as_ref().map(RowWriter::row)));
+    pub(crate) fn state_at(&self, position: Position) -> Arc<Tables> {
+        self.states.lock().unwrap().range(..=position).next_back().map(|(_, tables)| tables.clone()).unwrap_or_default()
     }
 }

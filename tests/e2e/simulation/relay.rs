@@ -1,113 +1,126 @@
-//! Capture and the router, with their leases. A step returns false if its worker ends.
+//! Capture's pump and the router's decisions, each under a lease.
 
-use std::collections::VecDeque;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use millrace_model::{Lsn, Position, Route, definitions::Size};
-use millrace_router::{Checkpoint, Recipient, Routing};
-use millrace_wire::Framer;
+use async_trait::async_trait;
+use millrace_capture::{CheckpointStore, Pump};
+use millrace_connector::{LogCheckpoint, Source, Subscriptions, superseded};
+use millrace_model::{Position, Result, Route, settings::Size};
+use millrace_queue::{Queues, TransactionReader};
+use millrace_router::{Recipient, RouterCheckpoint, Routing};
+use millrace_store::StreamPlan;
+use millrace_wire::{Event, Framer};
 
-use super::{History, Luck, Queue, Reading, STREAMS};
+use super::{history::History, luck::Luck, queues::MemoryQueues, store::installation};
+use crate::conformance::memory_source::OpenSource;
 
+const LOG: &str = "log";
+
+/// The newest epoch, and the checkpoint.
 #[derive(Default)]
-pub(crate) struct Store {
-    capture: (u64, Position),
-    router: (u64, (Checkpoint, Vec<Route>)),
-    /// The source has discarded its log up to here.
-    confirmed: Position,
-}
+struct Lease<T>(Mutex<(u64, T)>);
 
-impl Store {
-    pub(crate) fn epochs(&self) -> u64 {
-        self.capture.0 + self.router.0
-    }
-}
-
-/// False if it is refused, or its reply is lost.
-fn save<T>(lease: &mut (u64, T), epoch: u64, checkpoint: T, luck: &mut Luck) -> bool {
-    if lease.0 == epoch {
-        lease.1 = checkpoint;
-    }
-    lease.0 == epoch && !luck.strikes(20)
-}
-
-pub(crate) struct Capture {
-    epoch: u64,
-    framer: Framer,
-    durable: Position,
-}
-
-impl Capture {
-    pub(crate) fn start(store: &mut Store, history: &History, luck: &mut Luck) -> Self {
-        store.capture.0 += 1;
-        let (epoch, durable) = store.capture;
-        let mut framer = Framer::with_frame_bytes(epoch, durable, luck.rng.usize(10..120));
-        // PostgreSQL skips what has been confirmed, without a word.
-        history.read(durable.max(store.confirmed), &mut framer);
-        Self { epoch, framer, durable }
+impl<T: Clone> Lease<T> {
+    fn take(&self, epoch: u64) -> T {
+        let mut lease = self.0.lock().unwrap();
+        lease.0 = lease.0.max(epoch);
+        lease.1.clone()
     }
 
-    pub(crate) fn step(&mut self, store: &mut Store, history: &History, log: &mut Queue, luck: &mut Luck) -> bool {
-        let at = self.framer.position();
-        match luck.rng.u8(..10) {
-            0..3 => history.read(at, &mut self.framer),
-            3 if at.lsn.0.is_multiple_of(10) => self.framer.advance(Position::new(1, Lsn(at.lsn.0 + 5))),
-            4 => {
-                if !save(&mut store.capture, self.epoch, self.durable, luck) {
-                    return false;
-                }
-                store.confirmed = store.confirmed.max(self.durable);
-            }
-            _ => {
-                if self.framer.sealed_frames() == 0 {
-                    self.framer.flush();
-                }
-                let Some(sealed) = self.framer.take() else { return true };
-                self.durable = sealed.durable;
-                return sealed.messages.into_iter().all(|message| log.append(message, luck));
-            }
+    fn is_held_by(&self, epoch: u64) -> bool {
+        self.0.lock().unwrap().0 == epoch
+    }
+
+    async fn save(&self, epoch: u64, checkpoint: T, luck: &Luck) -> Result<()> {
+        luck.travel().await?;
+        if !self.is_held_by(epoch) {
+            return Err(superseded());
         }
-        true
+        self.0.lock().unwrap().1 = checkpoint;
+        luck.travel().await
     }
 }
 
-pub(crate) struct Router {
-    epoch: u64,
-    reading: Reading,
-    routing: Routing,
-    unsent: [VecDeque<Vec<u8>>; STREAMS],
+pub(crate) struct Relay {
+    source: OpenSource,
+    streams: Vec<StreamPlan>,
+    queues: Arc<dyn Queues>,
+    luck: Luck,
+    capture: Lease<LogCheckpoint>,
+    router: Lease<(RouterCheckpoint, Vec<Route>)>,
 }
 
-impl Router {
-    pub(crate) fn start(store: &mut Store, history: &History) -> Self {
-        store.router.0 += 1;
-        let (epoch, (checkpoint, routes)) = &store.router;
+struct CaptureLease<'a>(&'a Relay, u64);
+
+#[async_trait]
+impl CheckpointStore for CaptureLease<'_> {
+    async fn save_checkpoint(
+        &self,
+        checkpoint: &LogCheckpoint,
+        _: Option<&serde_json::Value>,
+        _: Duration,
+    ) -> Result<()> {
+        self.0.capture.save(self.1, checkpoint.clone(), &self.0.luck).await
+    }
+
+    fn outage_allowance(&self) -> Size {
+        Size(0)
+    }
+}
+
+impl Relay {
+    pub(crate) fn new(
+        history: &History,
+        streams: Vec<StreamPlan>,
+        start: Position,
+        queues: Arc<MemoryQueues>,
+        luck: Luck,
+    ) -> Arc<Self> {
+        let source = OpenSource { source: history.source.clone(), start };
+        Arc::new(Self { source, streams, queues, luck, capture: Lease::default(), router: Lease::default() })
+    }
+
+    pub(crate) async fn capture(self: Arc<Self>, epoch: u64) -> Result<()> {
+        let opened = self.source.open_log(Some(self.capture.take(epoch)), &Subscriptions::default()).await;
+        let (reader, checkpoint) = opened.expect("the source has what follows the checkpoint");
+        let framer = Framer::with_frame_bytes(epoch, checkpoint.durable, 40 + self.luck.below(600) as usize);
+        let store = &CaptureLease(&self, epoch);
+        let pump =
+            Pump { source: "shop", epoch, queues: &*self.queues, queue: LOG, store, queued: &Default::default() };
+        pump.run_with(framer, reader, checkpoint).await.map(drop)
+    }
+
+    pub(crate) async fn route(self: Arc<Self>, epoch: u64) -> Result<()> {
+        let (checkpoint, routes) = self.router.take(epoch);
         let recipients =
-            history.streams.iter().map(|id| Recipient { id: id.clone(), masker: None, cap: Size(u64::MAX) });
-        let routing = Routing::new(*epoch, checkpoint, routes.clone(), recipients);
-        Self { epoch: *epoch, reading: Reading::new(checkpoint.cursor), routing, unsent: Default::default() }
-    }
-
-    pub(crate) fn step(&mut self, store: &mut Store, log: &mut Queue, queues: &mut [Queue], luck: &mut Luck) -> bool {
-        if let Some(stream) =
-            luck.rng.choice((0..STREAMS).filter(|own| !self.unsent[*own].is_empty()).collect::<Vec<_>>())
-        {
-            return queues[stream].append(self.unsent[stream].pop_front().unwrap(), luck);
-        }
-        if luck.rng.u8(..3) == 0 {
-            let checkpoint = self.routing.checkpoint();
-            let needed = checkpoint.cursor.offset;
-            if !save(&mut store.router, self.epoch, (checkpoint, self.routing.routes.clone()), luck) {
-                return false;
+            self.streams.iter().map(|stream| Recipient { id: stream.id.clone(), masker: None, cap: Size(u64::MAX) });
+        let mut routing = Routing::new(epoch, &checkpoint, routes, recipients);
+        let mut log = TransactionReader::open(&*self.queues, LOG, checkpoint.cursor).await?;
+        loop {
+            log.ready().await?;
+            for _ in 0..=self.luck.below(30) {
+                let Some(event) = log.peek()?.is_some().then(|| log.pop()).flatten() else { break };
+                if matches!(event, Event::Gap { .. }) {
+                    assert!(!self.router.is_held_by(epoch), "the log queue has a gap: {event:?}");
+                    return Err(superseded());
+                }
+                routing.take_in(&event, &mut BTreeMap::new());
             }
-            log.start = log.start.max(needed);
+            for (output, stream) in routing.outputs.iter_mut().zip(&self.streams) {
+                for sealed in output.take_sealed() {
+                    self.queues.append_all(&stream.stream_queue(&installation()), &sealed.messages).await?;
+                }
+            }
+            if self.luck.strikes(3) {
+                let checkpoint = routing.checkpoint();
+                let needed = checkpoint.cursor.offset;
+                self.router.save(epoch, (checkpoint, routing.routes.clone()), &self.luck).await?;
+                self.queues.trim(LOG, needed, Duration::ZERO).await?;
+            }
         }
-        let events = std::iter::from_fn(|| self.reading.next(log, store.router.0 == self.epoch));
-        events
-            .take(luck.rng.usize(1..6))
-            .for_each(|event| self.routing.take_in(&event, &mut std::collections::BTreeMap::new()));
-        for (output, unsent) in self.routing.outputs.iter_mut().zip(&mut self.unsent) {
-            unsent.extend(output.take_sealed().into_iter().flat_map(|sealed| sealed.messages));
-        }
-        true
     }
 }

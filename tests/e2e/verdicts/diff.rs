@@ -71,7 +71,7 @@ fn objects_that_the_target_had_with_another_body_differ_and_are_repaired() {
 }
 
 #[test]
-fn a_generated_value_that_the_target_computes_otherwise_is_named_and_not_called_mended() {
+fn a_generated_value_that_the_target_computes_otherwise_is_named_and_not_called_repaired() {
     let function = "CREATE OR REPLACE FUNCTION f(n int) RETURNS int LANGUAGE sql IMMUTABLE RETURN";
     let pair = Pair::new(&format!(
         "{function} n + 1; CREATE TABLE t (id int PRIMARY KEY, g int GENERATED ALWAYS AS (f(id)) STORED);
@@ -100,7 +100,7 @@ fn a_stale_materialized_view_differs_and_missing_large_objects_are_named() {
 }
 
 #[test]
-fn the_schema_is_compared_as_the_rules_shape_it() {
+fn the_schema_is_compared_as_the_rules_transform_it() {
     let mut pair = Pair::new(&format!(
         "{ITEMS} ALTER TABLE item ADD secret text, ADD n int DEFAULT 3; CREATE INDEX ON item (secret)"
     ));

@@ -102,7 +102,7 @@ fn a_history_loses_no_change_around_a_column_that_is_added_unannounced() {
     assert_eq!(pair.target.sql(HISTORY), changes);
     assert_eq!(pair.target.sql("SELECT n FROM item WHERE millrace_op = 'update'"), "8");
 
-    stops_with(&pair, "mirror/sqlite", &["unannounced", "Add, rename or retype"]);
+    stops_with(&pair, "mirror/sqlite", &["[schema_drift]", "Add, rename or retype"]);
     sqlite.sql("ALTER TABLE item ADD n INTEGER");
     pair.millrace.ok(&["resume", "mirror/sqlite"]);
     pair.millrace.wait();
@@ -119,7 +119,7 @@ fn a_history_stops_at_a_column_that_is_renamed_unannounced() {
     pair.millrace.try_wait(&[STREAM]).expect(0, &[]);
     assert_eq!(pair.target.sql("SELECT title FROM item WHERE millrace_op = 'insert'"), "new");
 
-    assert_says(&stops_with(&pair, "mirror/sqlite", &["unannounced"]), &["1"]);
+    assert_says(&stops_with(&pair, "mirror/sqlite", &["[schema_drift]"]), &["1"]);
     pair.millrace.ok(&["resume", "mirror/sqlite", "--force"]);
     pair.millrace.wait();
 }
@@ -129,7 +129,7 @@ fn skipped_transactions_are_counted_apart() {
     let pair = Pair::live(ITEMS);
     pair.target.sql("DELETE FROM item WHERE id = 1");
     pair.source.sql("UPDATE item SET label = 'missed' WHERE id = 1");
-    let sequence = stops_with(&pair, STREAM, &["is missing"]);
+    let sequence = stops_with(&pair, STREAM, &["[row_conflict"]);
     assert_eq!(pair.millrace.stream(STREAM)["can_force"], true);
     pair.millrace.ok(&["skip", STREAM, "--sequence", &sequence]);
     pair.millrace.wait();

@@ -2,7 +2,7 @@
 
 use millrace_model::{
     Value,
-    schema::{Meaning, Order},
+    schema::{ColumnTraits, Order},
 };
 use millrace_rules::Expression;
 
@@ -29,7 +29,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
         pieces.map(Value::Text).chain(std::iter::repeat(Value::Null)).take(COLUMNS.len()).collect();
     let mut find = |name: &str| {
         let at = COLUMNS.iter().position(|(own, _)| *own == name).ok_or("there is no such column")?;
-        Ok((at, Meaning { base_type: COLUMNS[at].1, class: 'b', order: Order::Bytes, ..Meaning::default() }))
+        Ok((at, ColumnTraits { base_type: COLUMNS[at].1, class: 'b', order: Order::Bytes, ..ColumnTraits::default() }))
     };
     let holds = Expression::compile(text, true, &mut find).is_ok_and(|filter| filter.holds(&row).is_ok());
     holds | Expression::compile(text, false, &mut find).is_ok_and(|computed| computed.text(&row).is_ok())

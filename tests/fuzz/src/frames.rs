@@ -1,7 +1,7 @@
 //! What lies in a queue, under a good checksum, on its way through the router.
 
-use millrace_model::{Cursor, Id, definitions::Size};
-use millrace_router::{Checkpoint, Recipient, Routing};
+use millrace_model::{Cursor, Id, settings::Size};
+use millrace_router::{Recipient, RouterCheckpoint, Routing};
 use millrace_wire::{Event, LoadEntry, LoadReader, Reader, Sealed, seal};
 
 use crate::{APART, pieces};
@@ -15,7 +15,7 @@ pub(crate) fn read_back(frames: impl IntoIterator<Item = Sealed>) -> Vec<Event> 
 
 pub(crate) fn run(input: &[u8]) -> bool {
     let recipient = Recipient { id: Id::from_stored("a".into()), masker: None, cap: Size(u64::MAX) };
-    let mut routing = Routing::new(1, &Checkpoint::default(), Vec::new(), [recipient].into_iter());
+    let mut routing = Routing::new(1, &RouterCheckpoint::default(), Vec::new(), [recipient].into_iter());
     let (mut reader, mut is_understood) = (Reader::new(Cursor::default()), true);
     for payload in pieces(input) {
         let _ = reader.push(0, payload);

@@ -1,20 +1,31 @@
 //! What other programs write to a topic that is a source, and to a topic of requests.
 
-use millrace_capture::Relay;
-use millrace_model::request::Request;
+use millrace_connector::LogEvent;
+use millrace_kafka_source::Relay;
+use millrace_model::{Position, request::Request};
+use millrace_wire::Framer;
 
 use crate::{APART, frames::read_back, pieces};
 
 pub(crate) fn run(input: &[u8]) -> bool {
-    let (mut relay, mut is_understood) = (Relay::new(1, Default::default(), None, 1), true);
+    let (mut relay, mut is_understood) = (Relay::new(Default::default(), None, 1), true);
     for (offset, message) in (0..).zip(pieces(input)) {
         if relay.take(offset, message, 0).is_err() {
             is_understood &= Request::parse(message).is_ok();
             relay.abandon();
         }
     }
-    relay.framer.flush();
-    read_back(std::iter::from_fn(|| relay.framer.take()));
+    let mut framer = Framer::new(1, Position::default());
+    relay.log.drain(&mut |event| match event {
+        LogEvent::Begin(header) => framer.begin(header),
+        LogEvent::Change(change) => framer.change(&change),
+        LogEvent::Signal(signal) => framer.signal(&signal),
+        LogEvent::Commit => framer.commit(),
+        LogEvent::Abort => framer.abandon(),
+        LogEvent::Progress(position) => framer.advance(position),
+    });
+    framer.flush();
+    read_back(std::iter::from_fn(|| framer.take()));
     is_understood
 }
 

@@ -1,7 +1,7 @@
 //! What a source sends.
 
 use millrace_model::Lsn;
-use millrace_postgres::replication::{Decoder, Logged};
+use millrace_postgres_source::replication::{Decoder, Logged};
 
 use crate::{APART, pieces};
 
@@ -9,7 +9,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
     let mut decoder = Decoder::new("signals");
     let mut check = |logged: Logged<'_>| {
         if let Logged::Change(change) | Logged::Loose(change) = logged {
-            assert!([change.old, change.new].iter().flatten().all(|row| row.has_columns(change.shape.columns.len())));
+            assert!([change.old, change.new].iter().flatten().all(|row| row.has_columns(change.schema.columns.len())));
         }
     };
     pieces(input).all(|message| decoder.decode(message, Lsn(1), &mut check).is_some())

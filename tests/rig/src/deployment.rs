@@ -71,6 +71,11 @@ impl Deployment {
         }
     }
 
+    /// For the processes that are started from now on.
+    pub fn set_binary(&mut self, binary: impl AsRef<Path>) {
+        self.binary = binary.as_ref().canonicalize().unwrap();
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }

@@ -8,13 +8,11 @@ mod values;
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use millrace_model::{After, Budget, Code, ColumnPattern, Pattern, definitions::Ddl};
-
-use values::{ddl, duration, key, memory_limit, topic_prefix};
-
 pub(crate) use hiding::typed_arguments;
 pub(crate) use looking::{AuditArgs, HistoryArgs, LogArgs, LogFormatName, MonitorArgs};
+use millrace_model::{After, Budget, Code, ColumnPattern, Pattern, rule::Ddl};
 pub(crate) use remote::{RejectedArgs, Remote, SiteArgs, SyncArgs};
+use values::{ddl, duration, key, memory_limit, topic_prefix};
 
 /// Database replication that keeps transactions whole
 #[derive(Parser)]
@@ -38,7 +36,7 @@ pub(crate) struct ClientArgs {
     /// The API's token; needed to listen beyond loopback
     #[arg(long, global = true, env = "MILLRACE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
-    /// The authority, as PEM, that has signed an https:// API's certificate [default: the system's]
+    /// The CA certificate, as PEM, that verifies an https:// API [default: the system's]
     #[arg(long, global = true, value_name = "FILE", env = "MILLRACE_API_CA")]
     pub api_ca: Option<PathBuf>,
     /// Print a command's answer as JSON
@@ -72,7 +70,7 @@ pub(crate) enum Command {
     Detach(DetachArgs),
     /// Remove the tables of a store that has no streams left, with its definitions and history
     DropStore(DropStoreArgs),
-    /// Print the SQL by which an administrator lets schema changes follow from a source
+    /// Print the SQL that a superuser runs at a source so that its schema changes are replicated
     Triggers,
     /// Print the JSON Schema of the definitions file, for editors
     Schema,
@@ -115,11 +113,11 @@ pub(crate) enum Operate {
         #[arg(long, value_name = "SECONDS", value_parser = duration)]
         timeout: Option<Duration>,
     },
-    /// Hold delivery; nothing is lost meanwhile
+    /// Pause delivery; nothing is lost meanwhile
     Pause {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
-        /// Set only this table aside, and let the others flow
+        /// Pause only this table; the others keep replicating
         #[arg(long = "table", value_name = "TABLE")]
         tables: Vec<Pattern>,
     },
@@ -130,14 +128,14 @@ pub(crate) enum Operate {
         /// Apply the blocking transaction as on_conflict = "force" would
         #[arg(long)]
         force: bool,
-        /// Drop all up to this position, which the destination has had by other means
+        /// Drop all changes up to this position, because the destination already has them
         #[arg(long, value_name = "POSITION", conflicts_with = "force")]
         after: Option<After>,
-        /// Load this table, which has been set aside
+        /// Resume this paused table by loading it again
         #[arg(long = "table", value_name = "TABLE", conflicts_with_all = ["force", "after"])]
         tables: Vec<Pattern>,
     },
-    /// Pass over one transaction, and record that
+    /// Skip one transaction, and record the skip
     Skip {
         /// SUBSCRIPTION/DESTINATION
         stream: String,
@@ -154,7 +152,7 @@ pub(crate) enum Operate {
         /// Only this row, as id=7, a=1,b=2 or JSON
         #[arg(long = "key", value_name = "KEY", allow_hyphen_values = true, value_parser = key)]
         keys: Vec<serde_json::Value>,
-        /// Only the rows that pass
+        /// Only the rows that match this filter
         #[arg(long = "where", value_name = "FILTER", allow_hyphen_values = true)]
         filter: Option<String>,
         /// A load that the definitions name
@@ -163,13 +161,13 @@ pub(crate) enum Operate {
         /// Print and hold a snapshot, under which you copy the tables yourself
         #[arg(long, conflicts_with_all = ["keys", "filter", "named"])]
         begin: bool,
-        /// Join the stream to your copy
+        /// Finish a load started with --begin: your copy is complete
         #[arg(long, conflicts_with_all = ["tables", "keys", "filter", "named", "begin"])]
         done: bool,
     },
     /// Send new tables and columns that are held back; all of them by default
     Accept {
-        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; it holds for the whole subscription
+        /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; applies to the whole subscription
         stream: String,
         /// A new table or a pattern
         #[arg(long = "table", value_name = "PATTERN")]
@@ -186,7 +184,7 @@ pub(crate) enum Operate {
         #[arg(long = "table", value_name = "TABLE")]
         tables: Vec<Pattern>,
     },
-    /// Mend those at the destination, and name what is left
+    /// Repair the differences that diff finds at the destination, and list those that remain
     Repair {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
@@ -196,7 +194,7 @@ pub(crate) enum Operate {
         /// Only print the SQL
         #[arg(long)]
         dry_run: bool,
-        /// Print the SQL that makes the source as the destination is
+        /// Print the SQL that makes the source match the destination
         #[arg(long, requires = "dry_run")]
         source: bool,
     },
@@ -207,7 +205,7 @@ pub(crate) enum Operate {
         /// Keep the old source up to date, as the way back
         #[arg(long)]
         reverse: bool,
-        /// Only list what stands in the way
+        /// Only list what blocks the switchover
         #[arg(long, conflicts_with = "force")]
         dry_run: bool,
         /// Go ahead despite findings, and record them
@@ -229,12 +227,12 @@ pub(crate) enum Operate {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION
         stream: String,
     },
-    /// List conflicts and how each was settled
+    /// List conflicts and how each was resolved
     Conflicts {
         /// SUBSCRIPTION or SUBSCRIPTION/DESTINATION; all by default
         stream: Option<String>,
     },
-    /// Hold the definitions against the databases and queues, and list findings with their remedies
+    /// Compare the definitions with the databases and queues, and list findings with their remedies
     Check {
         /// Leave out the findings with this code
         #[arg(long, value_name = "CODE", value_delimiter = ',')]
@@ -275,7 +273,7 @@ pub(crate) struct MirrorArgs {
     /// Only check both databases and show what would change
     #[arg(long)]
     pub dry_run: bool,
-    /// Go on although a FOR ALL TABLES publication will take in Millrace's signal table
+    /// Go on although a FOR ALL TABLES publication will include Millrace's signal table
     #[arg(long)]
     pub allow_all_tables_publication: bool,
     #[command(flatten)]
@@ -317,7 +315,7 @@ pub(crate) struct RuntimeArgs {
     #[arg(long, value_name = "ADDR", env = "MILLRACE_LISTEN")]
     pub listen: Option<String>,
     #[command(flatten)]
-    pub door: DoorArgs,
+    pub access: AccessArgs,
     /// How much memory this process may use, for all its sources and streams together
     #[arg(long, value_name = "SIZE", env = "MILLRACE_MEMORY_LIMIT", default_value = "200MB", value_parser = memory_limit)]
     pub memory_limit: Budget,
@@ -330,14 +328,14 @@ pub(crate) struct RuntimeArgs {
 }
 
 #[derive(Args)]
-pub(crate) struct DoorArgs {
+pub(crate) struct AccessArgs {
     /// A second token, which can look and wait but change nothing
     #[arg(long, value_name = "TOKEN", env = "MILLRACE_READ_TOKEN", hide_env_values = true)]
     pub read_token: Option<String>,
     /// Serve HTTPS with this certificate and its chain, as PEM
     #[arg(long, value_name = "FILE", env = "MILLRACE_TLS_CERT", requires = "tls_key")]
     pub tls_cert: Option<PathBuf>,
-    /// Its private key, as PEM
+    /// The certificate's private key, as PEM
     #[arg(long, value_name = "FILE", env = "MILLRACE_TLS_KEY", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
 }
@@ -353,7 +351,7 @@ pub(crate) struct QueueArgs {
     /// Starts the name of each queue's topic [default: millrace]
     #[arg(long, value_name = "PREFIX", env = "MILLRACE_TOPIC_PREFIX", value_parser = topic_prefix)]
     pub topic_prefix: Option<String>,
-    /// Of the queues' topics [default: the broker's]
+    /// The replication factor of the queues' topics [default: the broker's]
     #[arg(long, value_name = "N", env = "MILLRACE_REPLICATION_FACTOR", value_parser = clap::value_parser!(u16).range(1..=1000))]
     pub replication_factor: Option<u16>,
 }
@@ -374,7 +372,7 @@ pub(crate) struct SecretsArgs {
 
 #[derive(Args)]
 pub(crate) struct RemoveArgs {
-    /// Or a peer group, or GROUP/MEMBER to take one member out
+    /// A subscription, a peer group, or GROUP/MEMBER to take one member out
     pub subscription: String,
     /// Leave the source as it is, because it is gone for good
     #[arg(long)]
@@ -402,7 +400,7 @@ pub(crate) struct DetachArgs {
 
 #[derive(Args)]
 pub(crate) struct DropStoreArgs {
-    /// The database that has it; for a mirror, the target by default
+    /// The database that holds the store; for a mirror, the target by default
     #[arg(long, value_name = "URL", env = "MILLRACE_STORE", hide_env_values = true)]
     pub store: String,
     #[command(flatten)]

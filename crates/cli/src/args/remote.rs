@@ -10,7 +10,7 @@ use super::SecretsArgs;
 pub(crate) enum Remote {
     /// Apply what is in the mailbox, and post the site's own changes and confirmations
     Sync(SyncArgs),
-    /// Show where the site stands, and its rejected changes
+    /// Show the site's progress and its rejected changes
     Status(SiteArgs),
     /// Send rejected changes again, with the next sync
     Retry(RejectedArgs),
@@ -29,7 +29,7 @@ pub(crate) struct SiteArgs {
 
 #[derive(Args)]
 pub(crate) struct RejectedArgs {
-    /// As `remote status` lists them; all by default
+    /// The numbers that `remote status` lists; all by default
     pub numbers: Vec<u64>,
     #[command(flatten)]
     pub site: SiteArgs,

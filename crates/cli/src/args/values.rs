@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use millrace_model::{Budget, audit::AuditKind, definitions::Ddl};
+use millrace_api::audit::AuditKind;
+use millrace_model::{Budget, rule::Ddl};
 
-/// A bare number is seconds. A longer time than a century is taken as that, so that a clock can add it.
+/// A bare number is seconds. A duration is capped at a century, so that adding it to a time cannot overflow.
 pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
     const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
     let seconds = text.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0);
@@ -19,8 +20,9 @@ pub(super) fn key(text: &str) -> Result<serde_json::Value, &'static str> {
     if text.starts_with('{') {
         return serde_json::from_str(text).map_err(|_| r#"write a key as id=7, or as JSON such as {"id":7}"#);
     }
-    let pairs =
-        text.split(',').map(|pair| pair.split_once('=').map(|(name, own)| (name.trim().to_owned(), value(own))));
+    let pairs = text
+        .split(',')
+        .map(|pair| pair.split_once('=').map(|(name, literal)| (name.trim().to_owned(), value(literal))));
     Ok(pairs.collect::<Option<serde_json::Map<_, _>>>().map_or_else(|| value(text), Into::into))
 }
 

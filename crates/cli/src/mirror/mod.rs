@@ -3,14 +3,11 @@
 use std::sync::Arc;
 
 use clap::ValueEnum;
+use millrace_config::{Definitions, Destination, Source, Subscription};
+use millrace_connector::{SourcePreflight, TableRequest};
 use millrace_control::Control;
-use millrace_model::{
-    Secrets, Url, UrlKind,
-    definitions::{Definitions, Destination, Source, Subscription},
-    report::{Inquiry, Wish},
-    shell_word,
-};
-use millrace_postgres::Server;
+use millrace_model::{Secrets, Url, UrlKind, shell_word};
+use millrace_postgres_client::Server;
 use millrace_store::{CapturePlan, Scope, Store};
 
 use crate::{
@@ -18,7 +15,7 @@ use crate::{
     exit::{Failure, Outcome, remark},
     serve::{
         DEFAULT_LISTEN, Front,
-        backends::{Patience, QueueChoice, endpoint, open_store, parse_url},
+        backends::{QueueChoice, RetryPolicy, endpoint, open_store, parse_url},
         run_services, until_signal,
     },
 };
@@ -30,17 +27,21 @@ const SUBSCRIPTION: &str = "mirror";
 mod dry_run;
 
 pub(crate) use dry_run::dry_run;
+use millrace_connector::Connectors;
 
-/// What the arguments lead to, if they are sound.
-struct Ends {
+use crate::connectors;
+
+/// The parsed and validated arguments.
+struct Setup {
     source: Url,
     target: Url,
     secrets: Arc<dyn Secrets>,
     queue: QueueChoice,
 }
 
-fn read_ends(args: &MirrorArgs) -> Outcome<Ends> {
-    let (source, target) = (parse_url(&args.source_url, SOURCE)?, parse_url(&args.target_url, TARGET)?);
+fn read_setup(args: &MirrorArgs) -> Outcome<Setup> {
+    let source = parse_url(&args.source_url, SOURCE)?;
+    let target = parse_url(&args.target_url, TARGET)?;
     let secrets = args.runtime.secrets.open_with(vec![source.clone(), target.clone()]);
     let queue = QueueChoice::new(&args.runtime.queue, &secrets)?;
     endpoint(&args.source_url, SOURCE, &secrets)?;
@@ -50,36 +51,38 @@ fn read_ends(args: &MirrorArgs) -> Outcome<Ends> {
             "only a PostgreSQL target can hold the store; add --store with a PostgreSQL URL, which may be the source's",
         ));
     }
-    Ok(Ends { source, target, secrets, queue })
+    Ok(Setup { source, target, secrets, queue })
 }
 
-/// With its name in messages.
+/// The store's URL, and what messages call that server.
 fn store_url(args: &MirrorArgs) -> (&String, &'static str) {
     args.runtime.store.as_ref().map_or((&args.target_url, TARGET), |url| (url, "store"))
 }
 
 pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
-    let (Ends { source, target, secrets, queue }, (store_url, store_name)) = (read_ends(&args)?, store_url(&args));
+    let Setup { source, target, secrets, queue } = read_setup(&args)?;
+    let (store_url, store_name) = store_url(&args);
     let front =
-        Front::bind(args.runtime.listen.as_deref().unwrap_or(DEFAULT_LISTEN), token, &args.runtime.door).await?;
+        Front::bind(args.runtime.listen.as_deref().unwrap_or(DEFAULT_LISTEN), token, &args.runtime.access).await?;
     let mut opened = None;
     until_signal(async {
-        let store = opened.insert(open_store(store_url, store_name, &secrets, Patience::Short).await?).clone();
+        let store = opened.insert(open_store(store_url, store_name, &secrets, RetryPolicy::Short).await?).clone();
         let stored = store.definitions().await?;
         let definitions = definitions(&args, &stored)?;
         let plan = store.plan().await?;
+        let connectors = connectors::without_store(&secrets, &args.runtime.files.files_dir);
         match plan.capture_of(SOURCE) {
-            Some(capture) => refuse_other_source(&store, capture, &definitions.sources[SOURCE], &secrets).await?,
-            None => examine(&args, &definitions, &secrets).await?,
+            Some(capture) => refuse_other_source(&store, capture, &definitions.sources[SOURCE], &connectors).await?,
+            None => check_source_and_target(&args, &definitions, &secrets).await?,
         }
-        let queues = Patience::Short.retry(async || queue.open(&store).await).await?;
+        let queues = RetryPolicy::Short.retry(async || queue.open(&store).await).await?;
         Control::new(store.clone(), "mirror").store_definitions(definitions, false).await?;
         let services = ServiceName::value_variants();
         run_services(services, store, Some(queues), Scope::default(), secrets.clone(), &args.runtime, Some(front)).await
     })
     .await?;
     if let Some(store) = opened {
-        say_what_stays(&store, &parse_url(store_url, "store")?, [&source, &target]).await?;
+        warn_of_retained_wal(&store, &parse_url(store_url, "store")?, [&source, &target]).await?;
     }
     Ok(())
 }
@@ -87,13 +90,14 @@ pub(crate) async fn run(args: MirrorArgs, token: Option<String>) -> Outcome {
 /// What the arguments say, over any other settings that have been stored since the first run. Passwords stay out,
 /// since the store is in the target's backups.
 fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> {
-    let (source_url, target_url) = (parse_url(&args.source_url, SOURCE)?, parse_url(&args.target_url, TARGET)?);
-    let (source_url, target_url) = (source_url.without_password(), target_url.without_password());
+    let source_url = parse_url(&args.source_url, SOURCE)?.without_password();
+    let target_url = parse_url(&args.target_url, TARGET)?.without_password();
     let mut source = stored.sources.get(SOURCE).cloned().unwrap_or_else(|| Source::new(source_url.clone()));
     let mut target = stored.destinations.get(TARGET).cloned().unwrap_or_else(|| Destination::new(target_url.clone()));
     let mut subscription =
         stored.subscriptions.get(SUBSCRIPTION).cloned().unwrap_or_else(|| Subscription::new(SOURCE, TARGET));
-    (source.url, target.url) = (source_url, target_url);
+    source.url = source_url;
+    target.url = target_url;
     source.allow_all_tables_publication |= args.allow_all_tables_publication;
     target.ddl = args.ddl.unwrap_or(target.ddl);
     if !args.trusted_owners.is_empty() {
@@ -113,37 +117,41 @@ fn definitions(args: &MirrorArgs, stored: &Definitions) -> Outcome<Definitions> 
     })
 }
 
-/// Before a first run defines anything, both ends must be fit for it.
-async fn examine(args: &MirrorArgs, definitions: &Definitions, secrets: &Arc<dyn Secrets>) -> Outcome {
+/// Before a first run defines anything, the source and the target must pass these checks.
+async fn check_source_and_target(args: &MirrorArgs, definitions: &Definitions, secrets: &Arc<dyn Secrets>) -> Outcome {
     let url = &definitions.destinations[TARGET].url;
     let in_target = |fault: millrace_model::Fault| fault.context(TARGET);
     match url.kind() {
         Some(UrlKind::MySql) => {
-            Patience::Short.retry(async || millrace_mysql::connect(url, &**secrets).await.map_err(in_target)).await?;
+            RetryPolicy::Short
+                .retry(async || millrace_mysql_sink::connect(url, &**secrets).await.map_err(in_target))
+                .await?;
         }
         Some(UrlKind::Sqlite | UrlKind::Null) => {}
         // The others need keys of a definitions file, and are refused here.
         Some(UrlKind::Postgres | UrlKind::Kafka | UrlKind::File | UrlKind::Mailbox) | None => {
             let target = endpoint(&args.target_url, TARGET, secrets)?;
-            Patience::Short.retry(async || Server::reach(&target).await.map_err(in_target)).await?;
+            RetryPolicy::Short.retry(async || Server::reach(&target).await.map_err(in_target)).await?;
         }
     }
-    let inquiry = Inquiry {
+    let preflight = SourcePreflight {
         source: SOURCE.into(),
         settings: definitions.sources[SOURCE].clone(),
         objects: None,
         lists_tables: false,
-        subscriptions: vec![Wish {
+        subscriptions: vec![TableRequest {
             subscription: SUBSCRIPTION.into(),
             selection: definitions.subscriptions[SUBSCRIPTION].selection(),
-            ..Wish::default()
+            ..TableRequest::default()
         }],
     };
-    let look = async || {
-        let inspection = millrace_capture::inspect(&inquiry, secrets).await;
+    let inspect_source = async || {
+        let inspection =
+            millrace_capture::inspect(&preflight, &connectors::without_store(secrets, &args.runtime.files.files_dir))
+                .await;
         inspection.fault.clone().map_or(Ok(inspection), |fault| Err(fault.context(SOURCE)))
     };
-    match Patience::Short.retry(look).await?.findings.iter().find(|finding| finding.fatal) {
+    match RetryPolicy::Short.retry(inspect_source).await?.findings.iter().find(|finding| finding.fatal) {
         Some(finding) => Err(Failure::could_not(&finding.finding)),
         None => Ok(()),
     }
@@ -153,12 +161,12 @@ async fn refuse_other_source(
     store: &Store,
     capture: &CapturePlan,
     source: &Source,
-    secrets: &Arc<dyn Secrets>,
+    connectors: &Connectors,
 ) -> Outcome {
-    match millrace_capture::other_database(store, capture, source, secrets).await {
+    match millrace_capture::is_another_source(store, capture, source, connectors).await {
         Ok(false) => Ok(()),
-        // The source that it knows is down: capture waits for it, and checks again.
-        Err(fault) if fault.is_passing() && source.url == capture.settings.url.without_password() => Ok(()),
+        // The stored source is unreachable: capture waits for it, and checks again.
+        Err(fault) if fault.is_transient() && source.url == capture.settings.url.without_password() => Ok(()),
         Err(fault) => Err(fault.context(SOURCE).into()),
         Ok(true) => Err(Failure::could_not(format!(
             "this target mirrors another database, {}. Give that source; or, to start over, run \
@@ -168,7 +176,7 @@ async fn refuse_other_source(
     }
 }
 
-async fn say_what_stays(store: &Store, store_url: &Url, ends: [&Url; 2]) -> Outcome {
+async fn warn_of_retained_wal(store: &Store, store_url: &Url, ends: [&Url; 2]) -> Outcome {
     let plan = tokio::time::timeout(std::time::Duration::from_secs(1), store.plan()).await;
     if plan.is_ok_and(|plan| plan.is_ok_and(|plan| plan.captures.is_empty())) {
         return Ok(());
@@ -176,7 +184,7 @@ async fn say_what_stays(store: &Store, store_url: &Url, ends: [&Url; 2]) -> Outc
     let with_password = ends.into_iter().filter(|url| *url != store_url && url.without_password() != **url);
     let urls: String = with_password.map(|url| format!(" --url {}", shell_word(&url.to_string()))).collect();
     remark(format!(
-        "Stopped. The source keeps its log for this mirror, and so uses more and more disk, until you run it again.\n\
+        "Stopped. The source retains WAL for this mirror, and so uses more and more disk, until you run it again.\n\
          To end it for good and remove its slot: millrace remove {SUBSCRIPTION} --store '{store_url}'{urls}"
     ));
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_model::api::Problem;
+use millrace_api::Problem;
 use reqwest::{Method, RequestBuilder, header::FROM};
 use serde::de::DeserializeOwned;
 
@@ -12,7 +12,7 @@ use crate::{
 };
 
 pub(crate) enum CallError {
-    /// Nothing answered, or control cannot reach its store. Both may pass.
+    /// Nothing answered, or control cannot reach its store. Both may be transient.
     Unavailable(String),
     Refused(Box<Problem>),
 }
@@ -26,7 +26,7 @@ impl From<CallError> for Failure {
     }
 }
 
-/// For the audit log.
+/// The operator's name, for the audit log.
 pub(crate) fn operator() -> String {
     let user = std::env::var("USER").ok().filter(|user| !user.is_empty() && user.chars().all(|c| c.is_ascii_graphic()));
     user.map_or("command".into(), |user| format!("{user} by command"))
@@ -53,13 +53,14 @@ impl Client {
                 Failure::usage(format!("--api-ca: {} cannot be used: {why}", path.display()))
             };
             let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
-            let authorities = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|all| !all.is_empty());
+            let authorities =
+                reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|certificates| !certificates.is_empty());
             http = http.tls_certs_only(authorities.ok_or_else(|| unusable(&"it holds no certificate as PEM"))?);
         }
         Ok(Self { http: http.build().map_err(Failure::could_not)?, base, token: args.token.clone() })
     }
 
-    /// For a route outside `/v1`.
+    /// Builds a request for a route outside `/v1`.
     pub(crate) fn at(&self, method: Method, path: &str) -> RequestBuilder {
         let request = self.http.request(method, format!("{}{path}", self.base)).header(FROM, operator());
         self.token.iter().fold(request, RequestBuilder::bearer_auth)
@@ -91,8 +92,8 @@ impl Client {
                     "the certificate of {} is not accepted ({cause}). Give its authority with --api-ca, and a name that it lists with --api.",
                     self.base
                 );
-                let (kind, title, invalid) = Default::default();
-                return CallError::Refused(Problem { kind, title, status: 502, detail, invalid }.into());
+                let problem = Problem { kind: String::new(), title: String::new(), status: 502, detail, invalid: None };
+                return CallError::Refused(problem.into());
             }
             CallError::Unavailable(format!(
                 "no Millrace API answers at {} ({}). Start `millrace mirror` or `millrace serve`, or name its address with --api (https:// if it has --tls-cert).",

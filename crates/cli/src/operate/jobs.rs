@@ -5,16 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::api::{Job, JobState, Streams};
+use millrace_api::{Job, JobState, Streams};
 use uuid::Uuid;
 
 use super::client::{CallError, Client};
 use crate::exit::{Failure, Outcome, remark, say, say_json};
 
-/// How long a command rides out an API that does not answer, unless it has a time-out of its own.
-const API_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a command retries while the API is unreachable, unless the command has its own timeout.
+const API_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Tells what a job that takes a while is waiting for.
+/// Prints what a long-running job is waiting for.
 pub(crate) struct Watcher {
     shown_at: Instant,
     shown: Option<String>,
@@ -46,8 +46,12 @@ pub(crate) fn conclude(job: Job, json: bool, done: &str) -> Outcome {
     let detail = job.detail.unwrap_or_default();
     match job.state {
         JobState::Done if !json => {
-            detail.lines().for_each(remark);
-            done.lines().for_each(say);
+            for line in detail.lines() {
+                remark(line);
+            }
+            for line in done.lines() {
+                say(line);
+            }
             Ok(())
         }
         JobState::Done => Ok(()),
@@ -57,9 +61,12 @@ pub(crate) fn conclude(job: Job, json: bool, done: &str) -> Outcome {
     }
 }
 
-/// Repeats a call that does no harm when repeated, while the API is away.
-async fn ride_out(deadline: Option<Instant>, call: impl AsyncFn() -> Result<Job, CallError>) -> Outcome<Job> {
-    let give_up = deadline.unwrap_or_else(|| Instant::now() + API_PATIENCE);
+/// Retries an idempotent call while the API is unreachable.
+async fn retry_while_unavailable(
+    deadline: Option<Instant>,
+    call: impl AsyncFn() -> Result<Job, CallError>,
+) -> Outcome<Job> {
+    let give_up = deadline.unwrap_or_else(|| Instant::now() + API_RETRY_TIMEOUT);
     // Even with no time to wait, the API is given a moment to answer.
     let cut_off = give_up + Duration::from_secs(2);
     loop {
@@ -76,17 +83,17 @@ async fn ride_out(deadline: Option<Instant>, call: impl AsyncFn() -> Result<Job,
     }
 }
 
-/// Returns the job once it has ended, or as it stands at the deadline.
+/// Returns the job once it has ended, or its current state at the deadline.
 pub(crate) async fn follow(client: &Client, id: Uuid, deadline: Option<Instant>) -> Outcome<Job> {
     let mut watcher = Watcher::default();
     loop {
         let left = || deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
-        let look = async || {
+        let poll = async || {
             client
                 .call(client.get(&format!("jobs/{id}?wait={}", left().min(Duration::from_secs(1)).as_secs_f64())))
                 .await
         };
-        let job = ride_out(deadline, look).await?;
+        let job = retry_while_unavailable(deadline, poll).await?;
         if job.state != JobState::Running || left().is_zero() {
             return Ok(job);
         }
@@ -96,6 +103,6 @@ pub(crate) async fn follow(client: &Client, id: Uuid, deadline: Option<Instant>)
 
 pub(crate) async fn wait(client: &Client, streams: Streams, timeout: Option<Duration>) -> Outcome<Job> {
     let deadline = timeout.map(|timeout| Instant::now() + timeout);
-    let job = ride_out(deadline, async || client.call(client.post("wait", &streams)).await).await?;
+    let job = retry_while_unavailable(deadline, async || client.call(client.post("wait", &streams)).await).await?;
     follow(client, job.id, deadline).await
 }

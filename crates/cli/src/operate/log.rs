@@ -3,17 +3,16 @@
 use std::{cell::Cell, time::Duration};
 
 use futures_util::future::try_join_all;
-use millrace_model::{
-    api::Status,
-    key_text,
+use millrace_api::{
+    Status,
     log::{LogPage, LogQuery, LoggedChange, LoggedTransaction, Recipient},
-    printable, time,
 };
+use millrace_model::{key_text, printable, time};
 
 use super::client::{CallError, Client};
 use crate::{
     args::LogArgs,
-    exit::{Failure, Outcome, is_heard, remark, say},
+    exit::{Failure, Outcome, remark, say, try_say},
 };
 
 const PAGE: u64 = 1000;
@@ -30,11 +29,13 @@ fn heading(transaction: &LoggedTransaction) -> String {
     }];
     parts.extend(committed_at.iter().map(|at| format!("committed {at}")).chain(xid.map(|xid| format!("xid {xid}"))));
     parts.extend(streams.iter().map(recipient).chain(unknown.iter().map(|stream| format!("not known for {stream}"))));
-    parts.extend((streams.is_empty() && unknown.is_empty()).then(|| "to no stream".into()));
+    if streams.is_empty() && unknown.is_empty() {
+        parts.push("to no stream".into());
+    }
     parts.join("; ")
 }
 
-fn in_words(change: &LoggedChange) -> String {
+fn describe_change(change: &LoggedChange) -> String {
     let key = change.key.as_ref().filter(|_| change.op != "insert").map(|key| format!("({})", key_text(key)));
     let unchanged = (!change.unchanged.is_empty()).then(|| format!("unchanged: {}", change.unchanged.join(", ")));
     let parts = [
@@ -51,7 +52,7 @@ fn in_words(change: &LoggedChange) -> String {
 fn as_text(transaction: &LoggedTransaction, sql: bool) -> String {
     let note = |change: &LoggedChange| {
         let to = if change.to.is_empty() { "no stream".into() } else { change.to.join(", ") };
-        // In a stream's own queue, every change is its.
+        // In a stream's own queue, every change goes to that stream.
         let to = (transaction.sequence.is_none() && !transaction.streams.is_empty()).then(|| format!("to {to}"));
         let notes: Vec<String> = change.position.iter().cloned().chain(to).collect();
         if notes.is_empty() { String::new() } else { format!("  -- {}", notes.join(", ")) }
@@ -59,7 +60,7 @@ fn as_text(transaction: &LoggedTransaction, sql: bool) -> String {
     let changes = transaction
         .changes
         .iter()
-        .map(|change| change.sql.clone().unwrap_or_else(|| format!("  {}", in_words(change))) + &note(change));
+        .map(|change| change.sql.clone().unwrap_or_else(|| format!("  {}", describe_change(change))) + &note(change));
     let omitted = (transaction.omitted > 0).then(|| format!("-- and {} more changes", transaction.omitted));
     let body = changes.chain(omitted).collect::<Vec<_>>().join("\n");
     let is_whole = transaction.omitted == 0 && !body.lines().any(|line| line.starts_with("-- long values"));
@@ -72,11 +73,16 @@ fn as_text(transaction: &LoggedTransaction, sql: bool) -> String {
     }
 }
 
-/// A source of that name goes before a subscription, which stands for all its streams.
+/// The queues that `name` selects. A source takes precedence over a subscription, which stands for all its streams.
 async fn queues(client: &Client, name: &str) -> Outcome<Vec<String>> {
     let Status { streams, .. } = client.call(client.get("status")).await?;
-    let own: Vec<String> = streams.iter().filter(|own| own.subscription == name).map(|own| own.name()).collect();
-    Ok(if own.is_empty() || streams.iter().any(|own| own.source == name) { vec![name.into()] } else { own })
+    let stream_names: Vec<String> =
+        streams.iter().filter(|stream| stream.subscription == name).map(|stream| stream.name()).collect();
+    Ok(if stream_names.is_empty() || streams.iter().any(|stream| stream.source == name) {
+        vec![name.into()]
+    } else {
+        stream_names
+    })
 }
 
 async fn read(client: &Client, queue: String, args: &LogArgs, print: &impl Fn(&LoggedTransaction) -> bool) -> Outcome {
@@ -87,9 +93,11 @@ async fn read(client: &Client, queue: String, args: &LogArgs, print: &impl Fn(&L
         };
         place.as_ref().map(|text| ago(text).map_or(text.clone(), time::rfc3339))
     };
-    let (from, to, tables) = (fixed(&args.from), fixed(&args.to), args.tables.clone());
-    let (mut query, mut left) =
-        (LogQuery { queue, from, to, tables, sql: args.sql, ..LogQuery::default() }, args.limit.unwrap_or(u64::MAX));
+    let from = fixed(&args.from);
+    let to = fixed(&args.to);
+    let tables = args.tables.clone();
+    let mut query = LogQuery { queue, from, to, tables, sql: args.sql, ..LogQuery::default() };
+    let mut left = args.limit.unwrap_or(u64::MAX);
     while left > 0 {
         query.limit = Some(left.min(PAGE));
         let route = format!("log?{}", serde_html_form::to_string(&query).map_err(Failure::usage)?);
@@ -105,19 +113,21 @@ async fn read(client: &Client, queue: String, args: &LogArgs, print: &impl Fn(&L
             break;
         }
         left -= page.transactions.len() as u64;
-        (query.after, query.wait) = (page.next, if args.follow { WAIT_SECONDS } else { 0 });
+        query.after = page.next;
+        query.wait = if args.follow { WAIT_SECONDS } else { 0 };
     }
     Ok(())
 }
 
 pub(crate) async fn run(client: &Client, args: LogArgs, json: bool) -> Outcome {
     const OPENING: &str = "{\"transactions\":[";
-    let (queues, count) = (queues(client, &args.queue).await?, Cell::new(0_u64));
+    let queues = queues(client, &args.queue).await?;
+    let count = Cell::new(0_u64);
     let print = |transaction: &LoggedTransaction| {
         let before = if count.replace(count.get() + 1) == 0 { OPENING } else { "," };
         match json {
-            true => is_heard(format!("{}{}", if args.follow { "" } else { before }, serde_json::json!(transaction))),
-            false => is_heard(as_text(transaction, args.sql)),
+            true => try_say(format!("{}{}", if args.follow { "" } else { before }, serde_json::json!(transaction))),
+            false => try_say(as_text(transaction, args.sql)),
         }
     };
     let readings = queues.into_iter().map(|queue| read(client, queue, &args, &print));

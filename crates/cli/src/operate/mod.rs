@@ -9,15 +9,14 @@ mod watch;
 
 use std::path::Path;
 
-use millrace_model::{
-    api::{self, Checked, Conflicts, DefineOptions, Defined, Job, Passthroughs, Status, Streams},
-    audit::AuditQuery,
-    definitions::Definitions,
-    monitor::HistoryQuery,
-};
-
 pub(crate) use client::{CallError, Client, operator};
 pub(crate) use jobs::{Watcher, conclude, wait};
+use millrace_api as api;
+use millrace_api::{
+    Checked, Conflicts, DefineOptions, Defined, Job, Passthroughs, Status, Streams, audit::AuditQuery,
+    monitor::HistoryQuery,
+};
+use millrace_config::Definitions;
 pub(crate) use show::defined as show_defined;
 
 use crate::{
@@ -27,32 +26,33 @@ use crate::{
 };
 
 pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
-    let (client, json) = (Client::new(args)?, args.json);
+    let client = Client::new(args)?;
+    let json = args.json;
     match command {
         Operate::Define { file, dry_run, prune } => {
             define(&client, &file, DefineOptions { dry_run, prune }, json).await
         }
         Operate::Export => {
             let definitions: Definitions = client.call(client.get("export")).await?;
-            answer(&definitions, json, |definitions| say(definitions.to_toml().trim_end()));
+            print_answer(&definitions, json, |definitions| say(definitions.to_toml().trim_end()));
             Ok(())
         }
         Operate::Log(args) => log::run(&client, args, json).await,
         Operate::Audit(AuditArgs { subject, kind, since, before, limit }) => {
             let query = AuditQuery { subject, kind, since, before, limit };
-            answer(&client.call(client.get("audit").query(&query)).await?, json, show::audit);
+            print_answer(&client.call(client.get("audit").query(&query)).await?, json, show::audit);
             Ok(())
         }
         Operate::History(HistoryArgs { stream, since, points }) => {
             let query = HistoryQuery { stream, since, points };
-            answer(&client.call(client.get("history").query(&query)).await?, json, show::history);
+            print_answer(&client.call(client.get("history").query(&query)).await?, json, show::history);
             Ok(())
         }
         Operate::Status { watch: Some(pause) } => watch::status(&client, pause, json).await,
         Operate::Status { watch: None } => {
             let status: Status = client.call(client.get("status")).await?;
-            answer(&status, json, |status| say(show::status(status)));
-            if status.streams.iter().any(|stream| stream.state.needs_a_person()) {
+            print_answer(&status, json, |status| say(show::status(status)));
+            if status.streams.iter().any(|stream| stream.state.needs_operator()) {
                 Err(Failure::no(""))
             } else {
                 Ok(())
@@ -60,32 +60,38 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
         }
         Operate::Conflicts { stream } => {
             let conflicts: Conflicts = client.call(client.get("conflicts").query(&Streams { stream })).await?;
-            answer(&conflicts, json, show::conflicts);
+            print_answer(&conflicts, json, show::conflicts);
             Ok(())
         }
         Operate::Check { ignore } => {
             let ignore = ignore.iter().map(ToString::to_string).reduce(|one, other| format!("{one},{other}"));
             let checked: Checked = client.call(client.get("check").query(&api::CheckQuery { ignore })).await?;
-            answer(&checked, json, show::checked);
+            print_answer(&checked, json, show::checked);
             if checked.findings.iter().all(millrace_model::Finding::is_note) { Ok(()) } else { Err(Failure::no("")) }
         }
         Operate::Passthrough { stream, sql } => {
-            order(&client, json, "passthrough", &format!("passed through {stream}"), api::PassThrough { stream, sql })
-                .await
+            run_and_report(
+                &client,
+                json,
+                "passthrough",
+                &format!("passed through {stream}"),
+                api::PassThrough { stream, sql },
+            )
+            .await
         }
         Operate::Passthroughs { stream } => {
             let listed: Passthroughs = client.call(client.get("passthroughs").query(&Streams { stream })).await?;
-            answer(&listed, json, show::passthroughs);
+            print_answer(&listed, json, show::passthroughs);
             Ok(())
         }
         Operate::Wait { stream, timeout } => {
             conclude(jobs::wait(&client, Streams { stream }, timeout).await?, json, "")
         }
         Operate::Pause { stream, tables } => {
-            order(&client, json, "pause", &format!("paused {stream}"), api::Pause { stream, tables }).await
+            run_and_report(&client, json, "pause", &format!("paused {stream}"), api::Pause { stream, tables }).await
         }
         Operate::Resume { stream, force, after, tables } => {
-            order(
+            run_and_report(
                 &client,
                 json,
                 "resume",
@@ -95,7 +101,7 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
             .await
         }
         Operate::Skip { stream, sequence } => {
-            order(
+            run_and_report(
                 &client,
                 json,
                 "skip",
@@ -105,14 +111,14 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
             .await
         }
         Operate::Accept { stream, tables, columns } => {
-            order(&client, json, "accept", "", api::Accept { stream, tables, columns }).await
+            run_and_report(&client, json, "accept", "", api::Accept { stream, tables, columns }).await
         }
         Operate::Reset { stream } => {
-            order(&client, json, "reset", &format!("reset {stream}"), api::Reset { stream }).await
+            run_and_report(&client, json, "reset", &format!("reset {stream}"), api::Reset { stream }).await
         }
         Operate::Resend { stream, sequence } => {
             let done = format!("resent transaction {sequence} of {stream}");
-            order(&client, json, "resend", &done, api::Numbered { stream, sequence }).await
+            run_and_report(&client, json, "resend", &done, api::Numbered { stream, sequence }).await
         }
         Operate::Load { stream, tables, keys, filter, named, begin, done } => {
             let keys = Some(keys).filter(|keys| !keys.is_empty());
@@ -131,7 +137,7 @@ pub(crate) async fn run(args: &ClientArgs, command: Operate) -> Outcome {
 
 pub(crate) async fn remove(args: &ClientArgs, remove: RemoveArgs) -> Outcome {
     let RemoveArgs { subscription, force, .. } = remove;
-    order(
+    run_and_report(
         &Client::new(args)?,
         args.json,
         "remove",
@@ -141,11 +147,17 @@ pub(crate) async fn remove(args: &ClientArgs, remove: RemoveArgs) -> Outcome {
     .await
 }
 
-fn answer<T: serde::Serialize>(value: &T, json: bool, as_text: impl FnOnce(&T)) {
+fn print_answer<T: serde::Serialize>(value: &T, json: bool, as_text: impl FnOnce(&T)) {
     if json { say_json(value) } else { as_text(value) }
 }
 
-async fn order(client: &Client, json: bool, route: &str, done: &str, request: impl serde::Serialize) -> Outcome {
+async fn run_and_report(
+    client: &Client,
+    json: bool,
+    route: &str,
+    done: &str,
+    request: impl serde::Serialize,
+) -> Outcome {
     conclude(run_job(client, route, request).await?, json, done)
 }
 
@@ -161,7 +173,7 @@ async fn define(client: &Client, path: &Path, options: DefineOptions, json: bool
             CallError::Refused(problem) => file.blame(*problem),
             unavailable => unavailable.into(),
         })?;
-    answer(&defined, json, |defined| show::defined(defined, options.dry_run));
+    print_answer(&defined, json, |defined| show::defined(defined, options.dry_run));
     if let Some(removal) = defined.job {
         conclude(jobs::follow(client, removal, None).await?, false, "")?;
     }

@@ -1,8 +1,8 @@
 //! The commands whose jobs have a result to show.
 
+use millrace_api::{Diff, Job, JobState, Load, Repair, SwitchOver};
 use millrace_model::{
     Finding,
-    api::{Diff, Job, JobState, Load, Repair, SwitchOver},
     compare::{Compared, Difference},
     printable,
 };
@@ -30,29 +30,31 @@ fn line(Difference { stream, table, op, key, source, destination }: &Difference)
     printable(format!("{stream}  {op}  {table}  ({})  {detail}", values(key, |_| true)).trim_end())
 }
 
-/// A line for all that is not a row.
+/// One line for each result that is not a row difference.
 fn objects(compared: &Compared) -> Vec<String> {
-    let mended = compared.mended.iter().map(|it| format!("{}  mended  {it}", it.stream));
-    let schema = compared.schema.iter().map(|it| format!("{}  schema  {it}", it.stream));
-    let unmended = compared.unmended.iter().map(|it| {
-        format!("{}  generated  {}: {} rows still differ, since the destination computes other values. Make its functions and its locale as at the source, and repair again", it.stream, it.table, it.total())
+    let repaired = compared.repaired.iter().map(|object| format!("{}  repaired  {object}", object.stream));
+    let schema = compared.schema.iter().map(|object| format!("{}  schema  {object}", object.stream));
+    let unrepaired = compared.unrepaired.iter().map(|counts| {
+        format!("{}  generated  {}: {} rows still differ, since the destination computes other values. Make its functions and its locale as at the source, and repair again", counts.stream, counts.table, counts.total())
     });
-    let not_compared =
-        compared.not_compared.iter().map(|it| format!("{}  not compared  {}: {}", it.stream, it.table, it.reason));
+    let not_compared = compared
+        .not_compared
+        .iter()
+        .map(|skipped| format!("{}  not compared  {}: {}", skipped.stream, skipped.table, skipped.reason));
     let findings = compared.findings.iter().map(Finding::line);
-    findings.chain(mended).chain(schema).chain(unmended).chain(not_compared).map(|line| printable(&line)).collect()
+    findings.chain(repaired).chain(schema).chain(unrepaired).chain(not_compared).map(|line| printable(&line)).collect()
 }
 
 fn summary(compared: &Compared, verb: &str) -> String {
     let mut lines = objects(compared);
-    let is_equal = compared.is_equal(false) && compared.mended.is_empty();
+    let is_equal = compared.is_equal(false) && compared.repaired.is_empty();
     if compared.total > 0 || is_equal {
         lines.push(rows_summary(compared, verb));
     } else {
         lines.push("No rows differ in the tables that were compared.".into());
     }
     let counts = [
-        (compared.mended.len(), "Objects mended"),
+        (compared.repaired.len(), "Objects repaired"),
         (compared.schema.len(), "Objects that differ"),
         (compared.not_compared.len(), "Not compared"),
     ];
@@ -74,7 +76,7 @@ fn rows_summary(compared: &Compared, verb: &str) -> String {
         }
 }
 
-/// Says no if it has found differences and left them.
+/// Exits with status 1 if the job has found differences and left them.
 fn conclude_found(job: Job, json: bool, show: impl Fn(&Compared)) -> Outcome {
     let compared = job.result.compared.clone().unwrap_or_default();
     if job.state == JobState::Done && !json {
@@ -86,31 +88,38 @@ fn conclude_found(job: Job, json: bool, show: impl Fn(&Compared)) -> Outcome {
 
 pub(crate) async fn diff(client: &Client, json: bool, request: Diff) -> Outcome {
     conclude_found(run_job(client, "diff", request).await?, json, |compared| {
-        compared.differences.iter().map(line).for_each(say);
+        for difference in &compared.differences {
+            say(line(difference));
+        }
         say(summary(compared, "differ"));
     })
 }
 
 pub(crate) async fn repair(client: &Client, json: bool, request: Repair) -> Outcome {
-    let (dry_run, job) = (request.dry_run, run_job(client, "repair", request).await?);
+    let dry_run = request.dry_run;
+    let job = run_job(client, "repair", request).await?;
     let compared = job.result.compared.as_ref().filter(|_| !json);
     if let Some(compared) = compared.filter(|_| dry_run) {
-        compared.sql.iter().for_each(|sql| say(sql.trim_end()));
+        if let Some(sql) = &compared.sql {
+            say(sql.trim_end());
+        }
         remark(summary(compared, "differ"));
     }
-    if let Some(spared @ 1..) = compared.map(|own| own.spared) {
+    if let Some(spared @ 1..) = compared.map(|compared| compared.spared) {
         remark(format!(
             "{spared} rows were written meanwhile, and have been left alone. `millrace diff` shows whether they still differ."
         ));
     }
-    let done = compared.filter(|_| !dry_run).map(|compared| summary(compared, "have been mended")).unwrap_or_default();
-    let is_mended = dry_run || job.result.compared.as_ref().is_none_or(|compared| compared.is_equal(true));
+    let done =
+        compared.filter(|_| !dry_run).map(|compared| summary(compared, "have been repaired")).unwrap_or_default();
+    let is_repaired = dry_run || job.result.compared.as_ref().is_none_or(|compared| compared.is_equal(true));
     conclude(job, json, &done)?;
-    if is_mended { Ok(()) } else { Err(Failure::no("")) }
+    if is_repaired { Ok(()) } else { Err(Failure::no("")) }
 }
 
 pub(crate) async fn load(client: &Client, json: bool, request: Load) -> Outcome {
-    let (stream, job) = (request.stream.clone(), run_job(client, "load", request).await?);
+    let stream = request.stream.clone();
+    let job = run_job(client, "load", request).await?;
     let done = match (&job.result.snapshot, &job.result.compared) {
         (Some(snapshot), _) => {
             if !json {
@@ -128,8 +137,9 @@ pub(crate) async fn load(client: &Client, json: bool, request: Load) -> Outcome 
 }
 
 pub(crate) async fn switch_over(client: &Client, json: bool, request: SwitchOver) -> Outcome {
-    let (stream, dry_run, job) =
-        (request.stream.clone(), request.dry_run, run_job(client, "switchover", request).await?);
+    let stream = request.stream.clone();
+    let dry_run = request.dry_run;
+    let job = run_job(client, "switchover", request).await?;
     if dry_run {
         return conclude(
             job,

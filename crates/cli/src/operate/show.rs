@@ -1,12 +1,11 @@
-//! Answers as text.
+//! Formats the API's responses as text.
 
-use millrace_model::{
-    api::{Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, State, Status, StreamStatus},
+use millrace_api::{
+    Checked, ConflictEntry, Conflicts, Defined, PassthroughEntry, Passthroughs, State, Status, StreamStatus,
     audit::{Audit, AuditEntry, AuditEvent},
-    definitions::Size,
     monitor::{History, Threshold},
-    printable,
 };
+use millrace_model::{printable, settings::Size};
 
 use crate::exit::{remark, say};
 
@@ -36,21 +35,27 @@ pub(crate) fn status(status: &Status) -> String {
     for stream in &status.streams {
         lines.extend(stream.findings.iter().map(|finding| finding.clone().about(stream.name()).line()));
     }
-    status.removing.iter().for_each(|line| lines.push(format!("removing {line}")));
-    // A stopped stream has had its line.
+    for line in &status.removing {
+        lines.push(format!("removing {line}"));
+    }
+    // A stopped stream already has a line above.
     let alerts = status.alerts.iter().filter(|alert| alert.alert != Threshold::Stopped);
     lines.extend(alerts.map(|alert| format!("alert: {}", alert.message)));
     lines.join("\n")
 }
 
 pub(crate) fn defined(defined: &Defined, dry_run: bool) {
-    defined.changes.iter().for_each(say);
+    for change in &defined.changes {
+        say(change);
+    }
     if defined.changes.is_empty() {
         say("No definition changes.");
     }
     if !defined.source_changes.is_empty() {
         say(if dry_run { "Millrace would:" } else { "Millrace will:" });
-        defined.source_changes.iter().for_each(|change| say(format!("  {change}")));
+        for change in &defined.source_changes {
+            say(format!("  {change}"));
+        }
     }
     if !defined.removals.is_empty() {
         say(if dry_run { "These would go:" } else { "These go:" });
@@ -58,8 +63,12 @@ pub(crate) fn defined(defined: &Defined, dry_run: bool) {
             say(format!("  {removal}"));
         }
     }
-    defined.findings.iter().for_each(|finding| say(format!("finding: {finding}")));
-    defined.notes.iter().for_each(|note| say(format!("note: {note}")));
+    for finding in &defined.findings {
+        say(format!("finding: {finding}"));
+    }
+    for note in &defined.notes {
+        say(format!("note: {note}"));
+    }
     if dry_run {
         say("This was a dry run: nothing was stored or changed.");
     }
@@ -111,8 +120,8 @@ pub(crate) fn audit(audit: &Audit) {
         let sequence =
             event.sequence.filter(|_| event.position.is_some()).map(|sequence| format!("transaction {sequence} "));
         let position = event.position.as_ref().map(|position| format!("at {position}: "));
-        let (kind, place) =
-            (format!("{:?}", event.kind).to_lowercase(), sequence.into_iter().chain(position).collect::<String>());
+        let kind = format!("{:?}", event.kind).to_lowercase();
+        let place = sequence.into_iter().chain(position).collect::<String>();
         say(printable(format!("{id:>6}  {at}  {kind:11}  {subject}  {action} ({actor})  {place}{detail}").trim_end()));
     }
     match audit.entries.first() {
@@ -133,7 +142,7 @@ pub(crate) fn history(history: &History) {
     if history.samples.is_empty() {
         return say("There are no samples of that time.");
     }
-    let headings = ["TXNS/S", "CHANGES/S", "LAG S", "CAPTURE MS", "QUEUE MS", "APPLY MS", "HELD LOG"];
+    let headings = ["TXNS/S", "CHANGES/S", "LAG S", "CAPTURE MS", "QUEUE MS", "APPLY MS", "WAL KEPT"];
     line("STREAM", "TIME (UTC)", "STATE", headings.map(String::from));
     for sample in &history.samples {
         let number = |value: Option<f64>, scale: f64| value.map_or("-".into(), |value| format!("{:.1}", value * scale));
@@ -144,7 +153,7 @@ pub(crate) fn history(history: &History) {
             number(sample.capture_seconds, 1000.0),
             number(sample.queue_seconds, 1000.0),
             number(sample.apply_seconds, 1000.0),
-            sample.held_log_bytes.map_or("-".into(), |bytes| Size(bytes).to_string()),
+            sample.retained_wal_bytes.map_or("-".into(), |bytes| Size(bytes).to_string()),
         ];
         line(&sample.stream, &sample.at, &sample.state.to_string(), figures);
     }

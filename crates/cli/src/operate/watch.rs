@@ -2,18 +2,19 @@
 
 use std::{io::IsTerminal, time::Duration};
 
-use millrace_model::{api::Status, time};
+use millrace_api::Status;
+use millrace_model::time;
 
 use super::{
     client::{CallError, Client},
     show,
 };
-use crate::exit::{Outcome, is_heard, remark};
+use crate::exit::{Outcome, remark, try_say};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// Rides out an API that is away. As JSON, each status is one line.
+/// Keeps polling while the API is unreachable. As JSON, each status is one line.
 pub(crate) async fn status(client: &Client, pause: Duration, json: bool) -> Outcome {
     let start = if std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
     loop {
@@ -28,7 +29,7 @@ pub(crate) async fn status(client: &Client, pause: Duration, json: bool) -> Outc
             Err(CallError::Unavailable(why)) => Some(framed(why)),
             Err(refused) => return Err(refused.into()),
         };
-        if !text.is_none_or(is_heard) {
+        if !text.is_none_or(try_say) {
             return Ok(());
         }
         tokio::time::sleep(pause.max(SHORTEST_PAUSE)).await;

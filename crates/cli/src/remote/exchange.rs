@@ -1,4 +1,4 @@
-//! Carries a mailbox's files over HTTP. A file that was begun goes on where it broke off.
+//! Transfers a mailbox's files over HTTP. An interrupted transfer resumes where it stopped.
 
 use millrace_mailbox::{Direction, Exchanged, Folder, Listed, PIECE_BYTES};
 use reqwest::{Method, RequestBuilder};
@@ -10,13 +10,13 @@ use crate::{
 
 pub(crate) struct Exchange {
     pub client: Client,
-    /// An operator's, who only reads.
+    /// Set when an operator only copies the mailbox, and leaves its files in place.
     pub is_copy: bool,
     pub destination: Option<String>,
 }
 
-fn had(begun: &[Listed], file: &Listed) -> u64 {
-    begun.iter().find(|own| own.name == file.name).map_or(0, |own| own.bytes)
+fn listed_bytes(listed: &[Listed], file: &Listed) -> u64 {
+    listed.iter().find(|entry| entry.name == file.name).map_or(0, |entry| entry.bytes)
 }
 
 impl Exchange {
@@ -28,7 +28,7 @@ impl Exchange {
     async fn fetch(&self, folder: &Folder, file: &Listed, mut from: u64) -> Outcome {
         loop {
             let piece = match self.client.bytes(self.request(Method::GET, &file.name).query(&[("from", from)])).await {
-                // A newer one has taken its place.
+                // A newer file has replaced this one.
                 Err(CallError::Refused(problem)) if problem.status == 404 => return Ok(()),
                 piece => piece?,
             };
@@ -60,15 +60,15 @@ impl Exchange {
         let Exchanged { destination, mut waiting, arriving } = self.client.call(self.request(Method::GET, "")).await?;
         self.destination = Some(destination);
         for file in folder.list(Direction::ToOffice, true)? {
-            self.send(folder, &file, had(&arriving, &file)).await?;
+            self.send(folder, &file, listed_bytes(&arriving, &file)).await?;
         }
         waiting.retain(|file| Folder::is_name(&file.name, Direction::ToSite));
-        let begun = folder.list(Direction::ToSite, false)?;
-        for stale in begun.iter().filter(|own| had(&waiting, own) == 0) {
+        let partial_files = folder.list(Direction::ToSite, false)?;
+        for stale in partial_files.iter().filter(|file| listed_bytes(&waiting, file) == 0) {
             folder.remove(&format!(".{}", stale.name))?;
         }
         for file in waiting.iter().filter(|_| fetches) {
-            self.fetch(folder, file, had(&begun, file)).await?;
+            self.fetch(folder, file, listed_bytes(&partial_files, file)).await?;
         }
         Ok(())
     }

@@ -4,13 +4,11 @@ mod exchange;
 
 use std::{path::Path, time::Duration};
 
+use exchange::Exchange;
+use millrace_api::{Status, Streams};
 use millrace_mailbox::{Folder, Key};
-use millrace_model::{
-    Url, UrlKind,
-    api::{Status, Streams},
-    printable,
-};
-use millrace_site::{Database, Mail, Report, Site};
+use millrace_model::{Url, UrlKind, printable};
+use millrace_sites::{Database, Mail, Report, Site};
 
 use crate::{
     args::{ClientArgs, RejectedArgs, Remote, SiteArgs, SyncArgs},
@@ -18,7 +16,6 @@ use crate::{
     operate::{Client, conclude, wait},
     serve::until_signal,
 };
-use exchange::Exchange;
 
 const WATCH_EVERY: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(3);
@@ -49,19 +46,25 @@ fn show(report: &Report, json: bool, is_sync: bool) -> Outcome {
     if json {
         say_json(report);
     } else {
-        report.notes.iter().for_each(|note| remark(printable(note)));
-        for own in &report.streams {
-            let done = format!("applied {} messages, posted {} changes; ", own.applied_messages, own.posted_changes);
-            let state = if own.is_loading { "loading".into() } else { format!("at transaction {}", own.sequence) };
-            say(format!("{}: {}{state}; {}", own.stream, if is_sync { &done } else { "" }, own.mailbox));
-            own.mailbox.trouble.iter().filter(|_| !is_sync).for_each(|trouble| say(format!("stopped: {trouble}")));
-            for rejected in own.rejected.iter().filter(|_| !is_sync) {
+        for note in &report.notes {
+            remark(printable(note));
+        }
+        for stream in &report.streams {
+            let done =
+                format!("applied {} messages, posted {} changes; ", stream.applied_messages, stream.posted_changes);
+            let state =
+                if stream.is_loading { "loading".into() } else { format!("at transaction {}", stream.sequence) };
+            say(format!("{}: {}{state}; {}", stream.stream, if is_sync { &done } else { "" }, stream.mailbox));
+            if !is_sync && let Some(trouble) = &stream.mailbox.trouble {
+                say(format!("stopped: {trouble}"));
+            }
+            for rejected in stream.rejected.iter().filter(|_| !is_sync) {
                 say(format!("rejected {}: {}\n  {}", rejected.number, rejected.reason, rejected.said.join("\n  ")));
             }
-            if is_sync && !own.rejected.is_empty() {
+            if is_sync && !stream.rejected.is_empty() {
                 say(format!(
                     "{} rejected transactions are kept; `millrace remote status` lists them.",
-                    own.rejected.len()
+                    stream.rejected.len()
                 ));
             }
         }
@@ -81,49 +84,55 @@ struct Syncing {
 }
 
 impl Syncing {
-    /// What is at hand is applied even if the head office cannot be reached.
+    /// Messages already in the mailbox are applied even if the head office cannot be reached.
     async fn once(&mut self, speaks: bool) -> Outcome {
         let site = match &mut self.site {
             Some(site) => site,
             none => none.insert(Site::open(self.database.clone()).await?),
         };
-        let mut carried = Ok(());
+        let mut transferred = Ok(());
         if let Some(exchange) = &mut self.exchange {
             exchange.destination = site.destination().map(Into::into).or(exchange.destination.take());
-            carried = exchange.run(&self.mail.folder, true).await;
+            transferred = exchange.run(&self.mail.folder, true).await;
             self.mail.site.clone_from(&exchange.destination);
         }
         if !(speaks || site.has_work(&self.mail).await?) {
-            return carried;
+            return transferred;
         }
         let shown = show(&site.sync(&self.mail, speaks).await?, self.json, true);
-        if let Some(exchange) = self.exchange.as_mut().filter(|_| carried.is_ok()) {
-            carried = exchange.run(&self.mail.folder, false).await;
+        if let Some(exchange) = self.exchange.as_mut().filter(|_| transferred.is_ok()) {
+            transferred = exchange.run(&self.mail.folder, false).await;
         }
-        carried.and(shown)
+        transferred.and(shown)
     }
 
     async fn watch(mut self) -> Outcome {
-        let (mut speaks, mut said) = (true, None);
+        let mut speaks = true;
+        let mut last_failure = None;
         loop {
             let failure = self.once(std::mem::take(&mut speaks)).await.err().map(|failure| failure.message);
             if failure.is_some() {
                 self.site = None;
             }
-            failure.iter().filter(|_| failure != said).for_each(remark);
+            if failure != last_failure
+                && let Some(message) = &failure
+            {
+                remark(message);
+            }
             tokio::time::sleep(if failure.is_some() { RETRY } else { WATCH_EVERY }).await;
-            said = failure;
+            last_failure = failure;
         }
     }
 }
 
 async fn sync(client: &ClientArgs, args: SyncArgs) -> Outcome {
-    let (database, key) = (database(&args.database, true)?, args.key.as_deref().map(read_key).transpose()?);
+    let database = database(&args.database, true)?;
+    let key = args.key.as_deref().map(read_key).transpose()?;
     if args.url.is_none() && !args.mailbox.is_dir() {
         let cause = format!("the mailbox {} is no folder; bring it here, or create it", args.mailbox.display());
         return Err(Failure::usage(cause));
     }
-    let to_office = |api| {
+    let head_office_client = |api| {
         Client::new(&ClientArgs {
             api,
             token: key.as_ref().map(Key::token),
@@ -131,7 +140,7 @@ async fn sync(client: &ClientArgs, args: SyncArgs) -> Outcome {
             json: false,
         })
     };
-    let exchange = args.url.map(to_office).transpose()?.map(|client| Exchange {
+    let exchange = args.url.map(head_office_client).transpose()?.map(|client| Exchange {
         client,
         is_copy: false,
         destination: args.site.clone(),
@@ -141,15 +150,15 @@ async fn sync(client: &ClientArgs, args: SyncArgs) -> Outcome {
     if args.watch { until_signal(syncing.watch()).await } else { syncing.once(true).await }
 }
 
-async fn review(RejectedArgs { numbers, site }: RejectedArgs, is_for_good: bool, json: bool) -> Outcome {
+async fn review(RejectedArgs { numbers, site }: RejectedArgs, discard: bool, json: bool) -> Outcome {
     let chosen = |number| numbers.is_empty() || numbers.contains(&number);
-    let (report, count) = Site::open(database(&site, false)?).await?.review(chosen, is_for_good).await?;
+    let (report, count) = Site::open(database(&site, false)?).await?.review(chosen, discard).await?;
     if count == 0 {
         return Err(Failure::no("there is no such rejected change; `millrace remote status` lists them"));
     }
     remark(format!(
         "{count} rejected transactions {}",
-        if is_for_good { "are forgotten" } else { "go with the next sync" }
+        if discard { "are forgotten" } else { "go with the next sync" }
     ));
     show(&report, json, false)
 }
@@ -163,12 +172,13 @@ pub(crate) async fn run(client: &ClientArgs, command: Remote) -> Outcome {
     }
 }
 
-/// The mailbox stays as it is, and the site later sets aside what the file already has.
+/// The mailbox stays as it is, and the site later skips what the file already has.
 pub(crate) async fn extract(args: &ClientArgs, site: &str, to: &Path) -> Outcome {
-    let (client, destination) = (Client::new(args)?, site.rsplit('/').next().unwrap_or(site));
+    let client = Client::new(args)?;
+    let destination = site.rsplit('/').next().unwrap_or(site);
     let status: Status = client.call(client.get("status")).await?;
     let streams: Vec<_> =
-        status.streams.iter().filter(|own| own.destination == destination).map(|own| own.name()).collect();
+        status.streams.iter().filter(|stream| stream.destination == destination).map(|stream| stream.name()).collect();
     if streams.is_empty() {
         return Err(Failure::usage(format!("no stream goes to {destination:?}; `millrace status` lists them")));
     } else if to.exists() {
@@ -183,15 +193,17 @@ pub(crate) async fn extract(args: &ClientArgs, site: &str, to: &Path) -> Outcome
     let unwritable = |error: std::io::Error| Failure::could_not(format!("cannot write {}: {error}", to.display()));
     let beside = std::path::absolute(to).map_err(unwritable)?.parent().map(tempfile::tempdir_in);
     let scratch = beside.unwrap_or_else(tempfile::tempdir).map_err(unwritable)?;
-    let (file, folder) = (scratch.path().join("site.db"), Folder(scratch.path().join("mailbox")));
+    let file = scratch.path().join("site.db");
+    let folder = Folder(scratch.path().join("mailbox"));
     let mut exchange = Exchange { client, is_copy: true, destination: Some(destination.into()) };
     exchange.run(&folder, true).await?;
     let mail = Mail { folder, key: None, site: exchange.destination, is_extract: true };
     let report = Site::open(Database::Sqlite(file.clone())).await?.sync(&mail, false).await?;
-    let is_whole = |own: &millrace_site::StreamReport| !own.is_loading && own.mailbox.trouble.is_none();
-    if report.streams.iter().filter(|own| is_whole(own)).count() < streams.len() {
+    let is_complete = |stream: &millrace_sites::StreamReport| !stream.is_loading && stream.mailbox.trouble.is_none();
+    if report.streams.iter().filter(|stream| is_complete(stream)).count() < streams.len() {
         let resets: Vec<_> = streams.iter().map(|stream| format!("`millrace reset {stream}`")).collect();
-        let trouble = report.troubles.first().map_or("its mailbox no longer has all of its rows", |own| own.as_str());
+        let trouble =
+            report.troubles.first().map_or("its mailbox no longer has all of its rows", |trouble| trouble.as_str());
         return Err(Failure::no(format!(
             "{destination} cannot be extracted: {}. To start it afresh, run {} first.",
             trouble.trim_end_matches('.'),

@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::{Fault, Result, Secrets, Url, definitions::Secret};
-use millrace_postgres::Endpoint;
+use millrace_model::{Fault, FaultCode, Result, Secret, Secrets, Url};
+use millrace_postgres_client::Endpoint;
 use millrace_queue::{Address, KafkaSettings, Queues};
 use millrace_store::{BoundQueue, Store};
 
@@ -20,24 +20,26 @@ const DEFAULT_PREFIX: &str = "millrace";
 
 /// How long to wait for a server that does not answer.
 #[derive(Clone, Copy)]
-pub(crate) enum Patience {
+pub(crate) enum RetryPolicy {
     /// A service may start before its servers do.
     Endless,
     /// A person is watching, and a wrong address is the likelier cause.
     Short,
 }
 
-impl Patience {
+impl RetryPolicy {
     pub(crate) async fn retry<T>(self, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
-        let (started, mut said) = (Instant::now(), false);
+        let started = Instant::now();
+        let mut warned = false;
         loop {
             match (attempt().await, self) {
-                (Err(fault), Patience::Endless) if fault.is_passing() => {
-                    if !std::mem::replace(&mut said, true) {
+                (Err(fault), RetryPolicy::Endless) if fault.is_transient() => {
+                    if !std::mem::replace(&mut warned, true) {
                         tracing::warn!("{fault} Trying again.");
                     }
                 }
-                (Err(fault), Patience::Short) if fault.is_passing() && started.elapsed() < Duration::from_secs(2) => {}
+                (Err(fault), RetryPolicy::Short)
+                    if fault.is_transient() && started.elapsed() < Duration::from_secs(2) => {}
                 (outcome, _) => return outcome,
             }
             tokio::time::sleep(Duration::from_millis(250)).await;
@@ -58,10 +60,10 @@ pub(crate) async fn open_store(
     url: &str,
     what: &str,
     secrets: &Arc<dyn Secrets>,
-    patience: Patience,
+    retry_policy: RetryPolicy,
 ) -> Outcome<Store> {
     let endpoint = endpoint(url, what, secrets)?;
-    Ok(patience.retry(async || Store::open(&endpoint).await.map_err(|fault| fault.context(what))).await?)
+    Ok(retry_policy.retry(async || Store::open(&endpoint).await.map_err(|fault| fault.context(what))).await?)
 }
 
 pub(crate) struct QueueChoice {
@@ -94,10 +96,10 @@ impl QueueChoice {
         }
         let secrets = secrets.clone();
         let resolve = move || {
-            let value = |value: &Secret| {
+            let resolve_value = |value: &Secret| {
                 if value.as_written().is_empty() { Ok(String::new()) } else { value.resolve(&*secrets) }
             };
-            options.iter().map(|(key, own)| Ok((key.clone(), value(own)?))).collect()
+            options.iter().map(|(key, value)| Ok((key.clone(), resolve_value(value)?))).collect()
         };
         let topic_prefix = args.topic_prefix.as_deref().unwrap_or(prefix).to_owned();
         Ok(Self {
@@ -114,34 +116,35 @@ impl QueueChoice {
         matches!(self.address, Address::Folder(_))
     }
 
-    /// Opens it if it is the one that `bound` describes.
+    /// Opens the queue if it is the one that `bound` describes.
     pub(crate) async fn open_bound(&self, bound: &BoundQueue) -> Result<Arc<dyn Queues>> {
         if self.address.is_missing_folder() {
-            return Err(self.other_than(bound));
+            return Err(self.mismatch(bound));
         }
         let queues = millrace_queue::open(&self.address, &self.kafka).await?;
-        if queues.identity() == bound.identity { Ok(queues) } else { Err(self.other_than(bound)) }
+        if queues.identity() == bound.identity { Ok(queues) } else { Err(self.mismatch(bound)) }
     }
 
-    /// Opens it and records it in the store, unless that has streams in another.
+    /// Opens the queue and records it in the store, unless the store has streams in another queue.
     pub(crate) async fn open(&self, store: &Store) -> Result<Arc<dyn Queues>> {
         let queues = match store.bound_queue().await? {
             Some(bound) => self.open_bound(&bound).await?,
             None => millrace_queue::open(&self.address, &self.kafka).await?,
         };
-        let own = BoundQueue {
+        let opened = BoundQueue {
             identity: queues.identity().to_owned(),
             address: self.address.to_string(),
             topic_prefix: self.kafka.topic_prefix.clone(),
         };
-        store.bind_queue(&own).await?.map_or(Ok(queues), |bound| Err(self.other_than(&bound)))
+        store.bind_queue(&opened).await?.map_or(Ok(queues), |bound| Err(self.mismatch(&bound)))
     }
 
-    fn other_than(&self, bound: &BoundQueue) -> Fault {
+    fn mismatch(&self, bound: &BoundQueue) -> Fault {
         let prefix =
             (bound.topic_prefix != self.kafka.topic_prefix).then(|| format!(" --topic-prefix {}", bound.topic_prefix));
         let original = format!("--queue {}{}", bound.address, prefix.unwrap_or_default());
-        Fault::setup(
+        Fault::new(
+            FaultCode::QueueMismatch,
             format!(
                 "the queue at {} is not the one that holds this store's streams, which was {original}",
                 self.address
@@ -151,14 +154,15 @@ impl QueueChoice {
     }
 }
 
-/// Splits a list of options wherever a separator is followed by `some.key=`, so that values keep theirs.
+/// Splits a list of options wherever a separator is followed by `some.key=`, so that values may contain separators.
 fn split_options(text: &str) -> Vec<&str> {
     let is_separator = |c: char| c == ';' || c == ',' || c.is_whitespace();
     let starts_option = |rest: &str| {
         let key = rest.split_once('=').map_or("", |(key, _)| key);
         key.contains('.') && key.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '.')
     };
-    let (mut options, mut start) = (Vec::new(), 0);
+    let mut options = Vec::new();
+    let mut start = 0;
     for (at, separator) in text.match_indices(is_separator) {
         if starts_option(&text[at + separator.len()..]) {
             options.push(text[start..at].trim_end_matches(is_separator));

@@ -10,7 +10,7 @@ use tokio::net::TcpSocket;
 
 use super::tls::{TlsListener, acceptor};
 use crate::{
-    args::DoorArgs,
+    args::AccessArgs,
     exit::{Failure, Outcome},
 };
 
@@ -30,12 +30,17 @@ fn cannot_listen(address: &str, error: std::io::Error) -> Failure {
 }
 
 impl Front {
-    pub(crate) async fn bind(address: &str, token: Option<String>, door: &DoorArgs) -> Outcome<Self> {
+    pub(crate) async fn bind(address: &str, token: Option<String>, args: &AccessArgs) -> Outcome<Self> {
         let resolved = tokio::net::lookup_host(address).await.ok().and_then(|mut found| found.next());
         let resolved =
             resolved.ok_or_else(|| Failure::usage(format!("--listen: write HOST:PORT, such as {DEFAULT_LISTEN}")))?;
-        let tls = door.tls_cert.as_ref().zip(door.tls_key.as_ref()).map(|(own, key)| acceptor(own, key)).transpose()?;
-        let [admin, reader] = [&token, &door.read_token]
+        let tls = args
+            .tls_cert
+            .as_ref()
+            .zip(args.tls_key.as_ref())
+            .map(|(certificate, key)| acceptor(certificate, key))
+            .transpose()?;
+        let [admin, reader] = [&token, &args.read_token]
             .map(|token| token.as_ref().map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()));
         if reader.is_some() && (admin.is_none() || admin == reader) {
             return Err(Failure::usage(

@@ -7,7 +7,10 @@ mod watching;
 
 use std::sync::Arc;
 
+use backends::{QueueChoice, RetryPolicy, open_store};
 use clap::ValueEnum;
+pub(crate) use front::{DEFAULT_LISTEN, Front};
+use millrace_connector::Connectors;
 use millrace_control::{Control, Mailboxes};
 use millrace_model::Secrets;
 use millrace_queue::Queues;
@@ -16,16 +19,14 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinSet,
 };
+pub(crate) use watching::{exporting, monitoring};
 
 use crate::{
     args::{RuntimeArgs, ServeArgs, ServiceName},
+    connectors,
     exit::{Failure, Outcome},
     file::DefinitionsFile,
 };
-use backends::{Patience, QueueChoice, open_store};
-
-pub(crate) use front::{DEFAULT_LISTEN, Front};
-pub(crate) use watching::{exporting, monitoring};
 
 const SIGXFSZ: i32 = 25;
 
@@ -39,11 +40,12 @@ pub(crate) async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
         .ok_or_else(|| Failure::usage("serve needs a store: give --store postgres://... or set MILLRACE_STORE"))?;
     let secrets = runtime.secrets.open();
     let queue = QueueChoice::new(&runtime.queue, &secrets)?;
-    let monitor = services.contains(&ServiceName::Control).then(|| monitoring(&runtime.monitor, &secrets));
-    monitor.transpose()?;
+    if services.contains(&ServiceName::Control) {
+        monitoring(&runtime.monitor, &secrets)?;
+    }
     let listen = runtime.listen.as_deref().or(services.contains(&ServiceName::Control).then_some(DEFAULT_LISTEN));
     let front = match listen {
-        Some(address) => Some(Front::bind(address, token, &runtime.door).await?),
+        Some(address) => Some(Front::bind(address, token, &runtime.access).await?),
         None => None,
     };
     let data_services = data_services(&services);
@@ -53,30 +55,33 @@ pub(crate) async fn run(args: ServeArgs, token: Option<String>) -> Outcome {
         );
     }
     until_signal(async {
-        let store = open_store(&store_url, "store", &secrets, Patience::Endless).await?;
+        let store = open_store(&store_url, "store", &secrets, RetryPolicy::Endless).await?;
         let queues = match data_services.is_empty() {
             true => None,
-            false => Some(Patience::Endless.retry(async || queue.open(&store).await).await?),
+            false => Some(RetryPolicy::Endless.retry(async || queue.open(&store).await).await?),
         };
         if let Some(file) = file {
             let control = Control::new(store.clone(), "serve -f");
             // Only capture has the sources' secrets. Elsewhere, or while a source is down, it stops the streams later.
             if services.contains(&ServiceName::Capture) {
-                refuse_unmatched_rules(&control, &file, &secrets).await?;
+                refuse_unmatched_rules(&control, &file, &connectors::without_store(&secrets, &runtime.files.files_dir))
+                    .await?;
             }
             let stored = control.store_definitions(file.definitions.clone(), false).await;
             let (changes, _) = stored.map_err(|error| file.blame(error.into()))?;
-            changes.iter().for_each(|change| tracing::info!("defined: {change}"));
+            for change in &changes {
+                tracing::info!("defined: {change}");
+            }
         }
         run_services(&services, store, queues, Scope { sources, destinations }, secrets, &runtime, front).await
     })
     .await
 }
 
-async fn refuse_unmatched_rules(control: &Control, file: &DefinitionsFile, secrets: &Arc<dyn Secrets>) -> Outcome {
+async fn refuse_unmatched_rules(control: &Control, file: &DefinitionsFile, connectors: &Connectors) -> Outcome {
     let blame = |error: millrace_control::Error| file.blame(error.into());
-    for inquiry in control.inquiries_for_new_rules(file.definitions.clone()).await.map_err(blame)? {
-        let mut unmatched = millrace_capture::inspect(&inquiry, secrets).await.unmatched.into_iter();
+    for preflight in control.preflights_for_new_rules(file.definitions.clone()).await.map_err(blame)? {
+        let mut unmatched = millrace_capture::inspect(&preflight, connectors).await.unmatched.into_iter();
         if let Some(rule) = unmatched.find(|rule| file.definitions.subscriptions.contains_key(&rule.name)) {
             return Err(blame(rule.into()));
         }
@@ -96,8 +101,9 @@ fn data_services(services: &[ServiceName]) -> Vec<Service> {
 /// Runs `work` until SIGINT or SIGTERM. Leases are free as soon as the process has gone.
 pub(crate) async fn until_signal(work: impl Future<Output = Outcome>) -> Outcome {
     let listen = |kind| signal(kind).map_err(|error| Failure::could_not(format!("cannot listen for signals: {error}")));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    // A limit on the size of files is then an error, as a full disk is.
+    let mut interrupt = listen(SignalKind::interrupt())?;
+    let mut terminate = listen(SignalKind::terminate())?;
+    // With SIGXFSZ handled, exceeding the file size limit is an I/O error, as a full disk is.
     let _too_large = listen(SignalKind::from_raw(SIGXFSZ))?;
     tokio::select! {
         outcome = work => outcome,
@@ -119,7 +125,7 @@ pub(crate) async fn run_services(
     let mut tasks = JoinSet::new();
     if let Some(queues) = &queues {
         let names = data_services(services);
-        let node = Patience::Endless
+        let node = RetryPolicy::Endless
             .retry(async || {
                 Node::join(
                     store.clone(),
@@ -132,18 +138,21 @@ pub(crate) async fn run_services(
                 .await
             })
             .await?;
+        let connectors = connectors::of_node(&node);
         for service in names {
-            let (node, queues) = (node.clone(), queues.clone());
+            let node = node.clone();
+            let queues = queues.clone();
             match service {
-                Service::Capture => tasks.spawn(millrace_capture::serve(node, queues)),
+                Service::Capture => tasks.spawn(millrace_capture::serve(node, queues, connectors.clone())),
                 Service::Router => tasks.spawn(millrace_router::serve(node, queues)),
-                Service::Apply => tasks.spawn(millrace_apply::serve(node, queues)),
+                Service::Apply => tasks.spawn(millrace_apply::serve(node, queues, connectors.clone())),
             };
         }
     }
     let mut api = None;
     if services.contains(&ServiceName::Control) {
-        let control = Control::new(store.clone(), "control");
+        let control = Control::new(store.clone(), "control")
+            .with_connectors(connectors::without_store(&secrets, &runtime.files.files_dir));
         tasks.spawn(millrace_control::serve(control.clone(), monitoring(&runtime.monitor, &secrets)?));
         let mailboxes = Mailboxes { files: runtime.files.files_dir.clone(), secrets: secrets.clone() };
         api = Some(

@@ -1,4 +1,4 @@
-//! HTTPS. Handshakes run side by side, so a silent client holds up nobody.
+//! HTTPS. Handshakes run concurrently, so a stalled client does not block others.
 
 use std::{io, net::SocketAddr, path::Path, time::Duration};
 
@@ -12,8 +12,8 @@ use tokio_openssl::SslStream;
 
 use crate::exit::{Failure, Outcome};
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
-const MOST_HANDSHAKES: usize = 256;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_HANDSHAKES: usize = 256;
 
 pub(crate) fn acceptor(certificate: &Path, key: &Path) -> Outcome<SslAcceptor> {
     let unusable = |flag: &str, path: &Path, errors: openssl::error::ErrorStack| {
@@ -49,11 +49,11 @@ impl Listener for TlsListener {
     async fn accept(&mut self) -> (Self::Io, SocketAddr) {
         loop {
             tokio::select! {
-                (stream, peer) = Listener::accept(&mut self.plain), if self.handshakes.len() < MOST_HANDSHAKES => {
+                (stream, peer) = Listener::accept(&mut self.plain), if self.handshakes.len() < MAX_HANDSHAKES => {
                     let session = Ssl::new(self.acceptor.context());
                     self.handshakes.spawn(async move {
                         let mut stream = SslStream::new(session.ok()?, stream).ok()?;
-                        tokio::time::timeout(HANDSHAKE_PATIENCE, std::pin::Pin::new(&mut stream).accept()).await.ok()?.ok()?;
+                        tokio::time::timeout(HANDSHAKE_TIMEOUT, std::pin::Pin::new(&mut stream).accept()).await.ok()?.ok()?;
                         Some((stream, peer))
                     });
                 }

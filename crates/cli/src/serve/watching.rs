@@ -1,10 +1,10 @@
-//! Sets up what lets operators watch a process: the export of telemetry, the monitor, and a way into the queues.
+//! Sets up observability: telemetry export, the monitor, and the API's access to the queues.
 
 use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use millrace_control::{Monitoring, OpenQueues, Thresholds, Webhook};
-use millrace_model::{Fault, Result, Secrets};
+use millrace_model::{Fault, FaultCode, Result, Secrets};
 use millrace_queue::Queues;
 use millrace_store::Store;
 use tokio::sync::Mutex;
@@ -15,13 +15,14 @@ use crate::{
     exit::{Failure, Outcome},
 };
 
-/// A collector that is away holds up the end of a process no longer than this.
-const LAST_EXPORT: Duration = Duration::from_secs(1);
+/// An unreachable collector delays the exit of the process by at most this long.
+const FINAL_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) async fn exporting<F: Future<Output = Outcome>>(work: impl FnOnce() -> F) -> Outcome {
     millrace_telemetry::start_export().map_err(Failure::usage)?;
     let outcome = work().await;
-    let _ = tokio::time::timeout(LAST_EXPORT, tokio::task::spawn_blocking(millrace_telemetry::finish_export)).await;
+    let _ = tokio::time::timeout(FINAL_EXPORT_TIMEOUT, tokio::task::spawn_blocking(millrace_telemetry::finish_export))
+        .await;
     outcome
 }
 
@@ -33,7 +34,7 @@ pub(crate) fn monitoring(args: &MonitorArgs, secrets: &Arc<dyn Secrets>) -> Outc
         keep: args.keep_history,
         thresholds: Thresholds {
             lag: Some(args.alert_lag).filter(|lag| !lag.is_zero()),
-            held_log: Some(args.alert_held_log).filter(|bytes| *bytes > 0),
+            retained_wal: Some(args.alert_held_log).filter(|bytes| *bytes > 0),
             conflicts: Some(args.alert_conflicts).filter(|count| *count > 0),
         },
         webhook: webhook.map_err(|fault| Failure::usage(fault.context("--webhook")))?,
@@ -42,21 +43,24 @@ pub(crate) fn monitoring(args: &MonitorArgs, secrets: &Arc<dyn Secrets>) -> Outc
 
 /// The queue that the store has recorded, unless `args` name it otherwise.
 async fn open_recorded(store: &Store, args: &QueueArgs, secrets: &Arc<dyn Secrets>) -> Result<Arc<dyn Queues>> {
-    let bound =
-        store.bound_queue().await?.ok_or_else(|| Fault::setup("no service has opened it yet", "Start capture."))?;
+    let bound = store
+        .bound_queue()
+        .await?
+        .ok_or_else(|| Fault::new(FaultCode::QueueInUse, "no service has opened it yet", "Start capture."))?;
     let choice = QueueChoice::of_store(args, &bound, secrets).ok().filter(|choice| !choice.is_embedded());
-    let apart = || Fault::setup("it is embedded in another process", "Run control in that process too.");
-    choice.ok_or_else(apart)?.open_bound(&bound).await
+    let embedded_elsewhere =
+        || Fault::new(FaultCode::QueueInUse, "it is embedded in another process", "Run control in that process too.");
+    choice.ok_or_else(embedded_elsewhere)?.open_bound(&bound).await
 }
 
-/// `own` is there if this process runs other services.
+/// `already_open` is set if this process runs other services.
 pub(crate) fn queue_opener(
-    own: Option<Arc<dyn Queues>>,
+    already_open: Option<Arc<dyn Queues>>,
     store: Store,
     args: QueueArgs,
     secrets: Arc<dyn Secrets>,
 ) -> OpenQueues {
-    let shared = Arc::new((Mutex::new(own), store, args, secrets));
+    let shared = Arc::new((Mutex::new(already_open), store, args, secrets));
     Arc::new(move || {
         let shared = shared.clone();
         async move {

@@ -3,7 +3,7 @@
 mod attempt;
 mod comparison;
 mod filling;
-mod objects;
+mod in_log;
 mod reading;
 mod rules;
 mod window;
@@ -11,8 +11,8 @@ mod window;
 use std::{collections::HashMap, convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use millrace_model::{Fault, Id, Result};
-use millrace_postgres::source::Connector;
+use millrace_connector::{Loads, SnapshotSource};
+use millrace_model::{Fault, FaultCode, Id, Result};
 use millrace_queue::Queues;
 use millrace_store::{Plan, StreamPlan};
 use tokio::{
@@ -20,20 +20,18 @@ use tokio::{
     task::{AbortHandle, JoinSet},
 };
 
-use crate::state::Capture;
+use crate::host::Capture;
 
 /// How many loads read one source at a time.
 const AT_ONCE: usize = 2;
 const RETRY: Duration = Duration::from_secs(2);
 
-struct Loads {
+struct SnapshotServer {
     capture: Arc<Capture>,
     queues: Arc<dyn Queues>,
-    source: Connector,
-    incarnation: u32,
+    source: Arc<dyn millrace_connector::Source>,
     turns: Semaphore,
-    /// Snapshots are taken one at a time, so one spare slot is enough.
-    spare_slot: Mutex<()>,
+    /// Join states are filled one at a time.
     filling: Mutex<()>,
     pacer: reading::Pacer,
 }
@@ -45,48 +43,53 @@ pub(crate) fn wants_rows(stream: &StreamPlan) -> bool {
 pub(crate) async fn serve(
     capture: Arc<Capture>,
     queues: Arc<dyn Queues>,
-    source: Connector,
-    incarnation: u32,
+    source: Arc<dyn millrace_connector::Source>,
 ) -> Infallible {
-    let loads = Arc::new(Loads {
+    if let Loads::InLog(requester) = source.loads() {
+        return in_log::serve(&capture, requester).await;
+    }
+    let server = Arc::new(SnapshotServer {
         pacer: reading::Pacer::new(capture.plan.settings.load_rate),
         capture,
         queues,
         source,
-        incarnation,
         turns: Semaphore::new(AT_ONCE),
-        spare_slot: Mutex::new(()),
         filling: Mutex::new(()),
     });
-    let Capture { node, plan: own, .. } = &*loads.capture;
+    let Capture { node, plan: capture_plan, .. } = &*server.capture;
     let mut tasks = JoinSet::new();
     let mut running: HashMap<Id, AbortHandle> = HashMap::new();
     let mut rounds: HashMap<u64, AbortHandle> = HashMap::new();
     let mut plan = node.plan();
     loop {
         let current = |id: &Id| plan.stream(id).is_some_and(|stream| !stream.ending && !stream.orders.paused);
-        running.extract_if(|id, _| !current(id)).for_each(|(_, task)| task.abort());
+        for (_, task) in running.extract_if(|id, _| !current(id)) {
+            task.abort();
+        }
         while tasks.try_join_next().is_some() {}
-        for stream in plan.streams_of(&own.id).filter(|stream| wants_rows(stream)) {
+        for stream in plan.streams_of(&capture_plan.id).filter(|stream| wants_rows(stream)) {
             running
                 .entry(stream.id.clone())
-                .or_insert_with(|| tasks.spawn(loads.clone().serve_stream(stream.id.clone())));
+                .or_insert_with(|| tasks.spawn(server.clone().serve_stream(stream.id.clone())));
         }
         let asked: Vec<_> = plan.exchanges.iter().filter(|(id, _)| current(id)).collect();
-        rounds.extract_if(|round, _| asked.iter().all(|(_, own)| own != round)).for_each(|(_, task)| task.abort());
+        for (_, task) in rounds.extract_if(|round, _| asked.iter().all(|(_, asked_round)| asked_round != round)) {
+            task.abort();
+        }
         for (id, round) in asked {
-            if let Some(stream) = plan.stream(id).filter(|stream| stream.capture == own.id) {
-                rounds.entry(*round).or_insert_with(|| tasks.spawn(loads.clone().serve_round(stream.clone(), *round)));
+            if let Some(stream) = plan.stream(id).filter(|stream| stream.capture == capture_plan.id) {
+                rounds.entry(*round).or_insert_with(|| tasks.spawn(server.clone().serve_round(stream.clone(), *round)));
             }
         }
-        plan = node.plan_after(&plan).await;
+        plan = node.plans.after(&plan).await;
     }
 }
 
 /// Nobody awaits a load's task, so its stream would otherwise wait for ever.
 async fn without_panic(work: impl Future<Output = Result<()>>) -> Result<()> {
     let bug = |_| {
-        Err(Fault::setup(
+        Err(Fault::new(
+            FaultCode::LoadBug,
             "capture met a bug, which the log describes",
             "Please report it; it is tried again meanwhile.",
         ))
@@ -94,9 +97,25 @@ async fn without_panic(work: impl Future<Output = Result<()>>) -> Result<()> {
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(bug)
 }
 
-impl Loads {
+/// `revoked` is that of the snapshot which the work reads.
+async fn unless_revoked<T>(revoked: impl Future<Output = Fault>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::select! {
+        biased;
+        fault = revoked => Err(fault),
+        outcome = work => outcome,
+    }
+}
+
+impl SnapshotServer {
+    fn source(&self) -> Result<&dyn SnapshotSource> {
+        match self.source.loads() {
+            Loads::Snapshots(source) => Ok(source),
+            Loads::InLog(_) => Err(FaultCode::Unsupported.fault("the source takes no snapshots")),
+        }
+    }
+
     async fn serve_round(self: Arc<Self>, stream: StreamPlan, round: u64) {
-        while let Err(fault) = without_panic(self.compare(&stream, round)).await {
+        while let Err(fault) = without_panic(comparison::compare(&self, &stream, round)).await {
             tracing::warn!("the comparison of {} cannot go on for now: {fault}", stream.name());
             tokio::time::sleep(RETRY).await;
         }
@@ -106,7 +125,7 @@ impl Loads {
         let node = &self.capture.node;
         let mut logged: Option<Fault> = None;
         loop {
-            let plan = node.plan_where(|plan| plan.stream(&id).is_some_and(wants_rows)).await;
+            let plan = node.plans.until(|plan| plan.stream(&id).is_some_and(wants_rows)).await;
             let Some(stream) = plan.stream(&id) else { continue };
             let changed = |plan: &Plan| {
                 plan.stream(&id).is_none_or(|now| {
@@ -117,11 +136,11 @@ impl Loads {
             // The attempt may be reading a table that has just been left out.
             let reselected = |plan: &Plan| {
                 plan.stream(&id)
-                    .is_none_or(|now| (&now.selection, &now.shaping) != (&stream.selection, &stream.shaping))
+                    .is_none_or(|now| (&now.selection, &now.row_rules) != (&stream.selection, &stream.row_rules))
             };
             let fault = tokio::select! {
-                outcome = without_panic(self.attempt(stream)) => outcome.err(),
-                _ = node.plan_where(reselected) => continue,
+                outcome = without_panic(attempt::attempt(&self, stream)) => outcome.err(),
+                _ = node.plans.until(reselected) => continue,
             };
             if let Some(fault) = &fault {
                 if logged.as_ref() != Some(fault) {
@@ -131,7 +150,7 @@ impl Loads {
                 let _ = node.store.set_load_fault(&id, Some(fault)).await;
             }
             logged = fault;
-            let _ = tokio::time::timeout(RETRY, node.plan_where(changed)).await;
+            let _ = tokio::time::timeout(RETRY, node.plans.until(changed)).await;
         }
     }
 }
@@ -141,6 +160,6 @@ mod tests {
     #[tokio::test]
     async fn a_panic_becomes_a_fault_that_stops_the_stream() {
         let fault = super::without_panic(async { panic!("a bug") }).await.unwrap_err();
-        assert!(millrace_model::api::State::from(fault.severity).needs_a_person());
+        assert!(millrace_api::State::from(fault.severity).needs_operator());
     }
 }

@@ -6,10 +6,9 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::try_join_all;
-use millrace_model::{Fault, Result, TableName, TableRef, definitions::Size, peer::VERSION_LINE};
-use millrace_postgres::source::{Connector, Reader, SourceTable};
-use millrace_rules::CopyShaper;
+use millrace_connector::{Lines, Scan, Scanner, Snapshot, SnapshotTable};
+use millrace_model::{Fault, Result, TableRef, settings::Size};
+use millrace_rules::CopyTransformer;
 use millrace_wire::Rows;
 use tokio::{sync::mpsc, task::JoinSet, time::Instant};
 
@@ -20,7 +19,7 @@ const RANGE_BYTES: u64 = 1 << 20;
 const CHUNK_BYTES: usize = 768 << 10;
 const LARGEST_PIECE: usize = 3 << 19;
 /// What one reader has in its buffers.
-pub(crate) const READER_BYTES: usize = 4 << 20;
+pub(crate) const SCANNER_BYTES: usize = 4 << 20;
 
 /// Keeps all of a source's readers to one rate.
 pub(crate) struct Pacer {
@@ -44,100 +43,57 @@ impl Pacer {
     }
 }
 
-pub(crate) type Shaper = Option<(TableRef, CopyShaper)>;
+pub(crate) type Transformer = Option<(TableRef, CopyTransformer)>;
 
-/// Which rows of a table to read.
-pub(crate) struct Wanted {
-    pub table: SourceTable,
-    pub condition: Option<String>,
-    /// One query finds them, by their keys.
-    pub is_lookup: bool,
-    /// It is for a member of a peer group.
-    pub with_versions: bool,
+/// Keys and a slice are read by one query, so that a slice's joins are made once and can start from its subscribers.
+fn ranges(scan: &Scan) -> impl Iterator<Item = Range<u32>> + use<> {
+    scan.table.ranges(if scan.keys.is_some() || scan.slice.is_some() { u64::MAX } else { RANGE_BYTES })
 }
 
-impl Wanted {
-    /// A slice is read by one query, so that its joins are made once and can start from its subscribers.
-    pub(crate) fn within(self, slice: Option<String>) -> Self {
-        let Some(slice) = slice else { return self };
-        let condition = self.condition.map_or(slice.clone(), |own| format!("({own}) AND {slice}"));
-        Self { condition: Some(condition), is_lookup: true, ..self }
-    }
-
-    fn ranges(&self) -> impl Iterator<Item = Range<u32>> + use<> {
-        self.table.ranges(if self.is_lookup { u64::MAX } else { RANGE_BYTES })
-    }
-}
-
-#[derive(Default)]
+/// Some rows of one range.
 struct Piece {
-    data: Vec<u8>,
-    count: u64,
+    lines: Lines,
     ends_range: bool,
 }
 
-/// As many as these tables have use for.
-pub(crate) async fn open_readers(
-    source: &Connector,
-    snapshot: &str,
-    tables: &[SourceTable],
-    most: usize,
-) -> Result<Vec<Reader>> {
-    const RANGES_WORTH_A_READER: usize = 8;
-    let ranges = tables.iter().flat_map(|table| table.ranges(RANGE_BYTES)).take(most * RANGES_WORTH_A_READER).count();
-    try_join_all((0..ranges.div_ceil(RANGES_WORTH_A_READER).max(1)).map(|_| source.reader(snapshot))).await
+/// Opens as many scanners as these tables have use for.
+pub(super) async fn open_scanners(
+    snapshot: &mut dyn Snapshot,
+    tables: &[SnapshotTable],
+    settings: &millrace_config::Source,
+) -> Result<Vec<Box<dyn Scanner>>> {
+    const RANGES_WORTH_A_SCANNER: usize = 8;
+    let most = settings.load_readers.get() * RANGES_WORTH_A_SCANNER;
+    let ranges = tables.iter().flat_map(|table| table.ranges(RANGE_BYTES)).take(most).count();
+    snapshot.scanners(ranges.div_ceil(RANGES_WORTH_A_SCANNER).max(1)).await
 }
 
-/// Leaves the last of them in `piece`.
-async fn read_lines(
-    reader: &mut Reader,
-    table: &TableName,
-    prefix: &[u8],
-    piece: &mut Piece,
-    out: &mpsc::Sender<Result<Piece>>,
-) -> Result<()> {
-    loop {
-        let take = |row: &[u8]| {
-            piece.data.extend_from_slice(prefix);
-            piece.data.extend_from_slice(row);
-            piece.count += 1;
-        };
-        if !reader.read(table, take).await? {
-            return Ok(());
-        } else if piece.data.len() >= LARGEST_PIECE {
-            out.send(Ok(std::mem::take(piece))).await.map_err(Fault::passing)?;
-        }
-    }
-}
-
-/// Of `turns` readers, this one takes every range from the `first` on.
+/// Of `turns` scanners, this one takes every range from the `first` on.
 async fn read_share(
-    mut reader: Reader,
-    tables: &[Wanted],
+    mut scanner: Box<dyn Scanner>,
+    scans: &[Scan],
     (first, turns): (usize, usize),
     out: &mpsc::Sender<Result<Piece>>,
 ) -> Result<()> {
     let mut number = 0;
-    for own in tables {
-        let table = &own.table.loaded;
-        for blocks in own.ranges() {
+    for scan in scans {
+        for blocks in ranges(scan) {
             number += 1;
             if (number - 1) % turns != first {
                 continue;
             }
-            let mut piece = Piece::default();
-            if table.columns.is_some() {
-                if own.with_versions && blocks.start == 0 {
-                    reader.start_versions(table).await?;
-                    read_lines(&mut reader, &table.name, VERSION_LINE, &mut piece, out).await?;
+            let mut lines = Lines::default();
+            if scan.table.loaded.columns.is_some() {
+                scanner.start(scan, &blocks).await?;
+                while scanner.read(&mut lines).await? {
+                    if lines.data.len() >= LARGEST_PIECE {
+                        out.send(Ok(Piece { lines: std::mem::take(&mut lines), ends_range: false }))
+                            .await
+                            .map_err(Fault::interrupted)?;
+                    }
                 }
-                let condition = own.condition.iter().map(|own| format!("({own})")).chain(own.table.users_rows());
-                reader
-                    .start(table, &blocks, condition.reduce(|one, other| format!("{one} AND {other}")).as_deref())
-                    .await?;
-                read_lines(&mut reader, &table.name, b"", &mut piece, out).await?;
             }
-            out.send(Ok(Piece { ends_range: true, ..piece })).await.map_err(Fault::passing)?;
+            out.send(Ok(Piece { lines, ends_range: true })).await.map_err(Fault::interrupted)?;
         }
     }
     Ok(())
@@ -153,8 +109,8 @@ struct Filling {
 }
 
 pub(crate) struct Chunks<'a> {
-    tables: Arc<[Wanted]>,
-    shapers: Vec<Shaper>,
+    tables: Arc<[Scan]>,
+    transformers: Vec<Transformer>,
     pacer: &'a Pacer,
     pieces: Vec<mpsc::Receiver<Result<Piece>>>,
     _readers: JoinSet<()>,
@@ -164,50 +120,56 @@ pub(crate) struct Chunks<'a> {
 }
 
 impl<'a> Chunks<'a> {
-    pub(crate) fn start(readers: Vec<Reader>, tables: Vec<(Wanted, Shaper)>, pacer: &'a Pacer) -> Self {
-        let (tables, shapers): (Vec<_>, _) = tables.into_iter().unzip();
-        let (tables, turns, mut tasks): (Arc<[Wanted]>, _, _) = (tables.into(), readers.len(), JoinSet::new());
-        let start = |(first, reader)| {
-            let ((out, pieces), tables) = (mpsc::channel(1), tables.clone());
+    pub(crate) fn start(scanners: Vec<Box<dyn Scanner>>, tables: Vec<(Scan, Transformer)>, pacer: &'a Pacer) -> Self {
+        let (tables, transformers): (Vec<_>, _) = tables.into_iter().unzip();
+        let tables: Arc<[Scan]> = tables.into();
+        let turns = scanners.len();
+        let mut tasks = JoinSet::new();
+        let start = |(first, scanner)| {
+            let (out, pieces) = mpsc::channel(1);
+            let tables = tables.clone();
             tasks.spawn(async move {
-                if let Err(fault) = super::without_panic(read_share(reader, &tables, (first, turns), &out)).await {
+                if let Err(fault) = super::without_panic(read_share(scanner, &tables, (first, turns), &out)).await {
                     let _ = out.send(Err(fault)).await;
                 }
             });
             pieces
         };
-        let pieces = readers.into_iter().enumerate().map(start).collect();
-        Self { tables, shapers, pacer, pieces, _readers: tasks, next: (0, 0), filling: None }
+        let pieces = scanners.into_iter().enumerate().map(start).collect();
+        Self { tables, transformers, pacer, pieces, _readers: tasks, next: (0, 0), filling: None }
     }
 
-    async fn shaped_piece(&mut self) -> Result<Piece> {
+    async fn transformed_piece(&mut self) -> Result<Piece> {
         let turn = self.next.1 % self.pieces.len();
         let piece =
-            self.pieces[turn].recv().await.ok_or_else(|| Fault::passing("a load's reader has ended early"))??;
-        self.pacer.spend(piece.data.len() as u64).await;
+            self.pieces[turn].recv().await.ok_or_else(|| Fault::interrupted("a load's reader has ended early"))??;
+        self.pacer.spend(piece.lines.data.len() as u64).await;
         self.next.1 += usize::from(piece.ends_range);
-        let Some((table, shaper)) = &mut self.shapers[self.next.0] else { return Ok(piece) };
-        let mut shaped = Piece { ends_range: piece.ends_range, ..Piece::default() };
-        for line in piece.data.split_inclusive(|byte| *byte == b'\n') {
-            shaped.count += u64::from(shaper.shape(line, &mut shaped.data).map_err(|why| rule_fault(table, why))?);
+        let Some((table, transformer)) = &mut self.transformers[self.next.0] else { return Ok(piece) };
+        let mut lines = Lines::default();
+        for line in piece.lines.data.split_inclusive(|byte| *byte == b'\n') {
+            lines.count +=
+                u64::from(transformer.transform(line, &mut lines.data).map_err(|why| rule_fault(table, why))?);
         }
-        Ok(shaped)
+        Ok(Piece { lines, ..piece })
     }
 
     /// A table's last chunk is empty only if it is its only one.
     pub(crate) async fn next(&mut self) -> Result<Option<Rows>> {
-        let Some(own) = self.tables.get(self.next.0) else { return Ok(None) };
+        let Some(scan) = self.tables.get(self.next.0) else { return Ok(None) };
         let mut filling = self.filling.take().unwrap_or_else(|| {
-            let (mut ranges, loaded) = (own.ranges(), &own.table.loaded);
+            let mut ranges = ranges(scan);
+            let loaded = &scan.table.loaded;
             let rows = Rows { table: loaded.id, blocks_done: loaded.from_block, ..Rows::default() };
             Filling { rows, data: Vec::new(), range: ranges.next(), ranges: Box::new(ranges) }
         });
         while let Some(range) = filling.range.clone() {
-            let Piece { data, count, ends_range } = self.shaped_piece().await?;
+            let Piece { lines: Lines { data, count }, ends_range } = self.transformed_piece().await?;
             let is_full = count > 0 && filling.rows.count > 0 && filling.data.len() + data.len() > CHUNK_BYTES;
             let full = is_full.then(|| Rows { data: std::mem::take(&mut filling.data).into(), ..filling.rows.clone() });
             if is_full {
-                (filling.rows.before, filling.rows.count) = (filling.rows.before + filling.rows.count, 0);
+                filling.rows.before += filling.rows.count;
+                filling.rows.count = 0;
             }
             if filling.data.is_empty() {
                 filling.data = data
@@ -216,7 +178,8 @@ impl<'a> Chunks<'a> {
             }
             filling.rows.count += count;
             if ends_range {
-                (filling.rows.blocks_done, filling.range) = (range.end, filling.ranges.next());
+                filling.rows.blocks_done = range.end;
+                filling.range = filling.ranges.next();
             }
             if full.is_some() {
                 self.filling = Some(filling);

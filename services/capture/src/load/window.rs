@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use millrace_model::{Fault, Pause, Result, report::TableReport};
+use millrace_model::{Backoff, FaultCode, Result, report::TableReport};
 use millrace_queue::Queues;
 use millrace_store::{Store, StreamPlan};
 use millrace_wire::LoadEntry;
@@ -51,7 +51,7 @@ pub(crate) struct Window<'a> {
     /// Apply's newest request, and its tables as of then.
     pub request: u64,
     pub tables: Vec<TableReport>,
-    /// As of its opening.
+    /// Each table's loaded blocks, as of when the window was opened.
     pub blocks_done: BTreeMap<u32, u32>,
 }
 
@@ -65,9 +65,17 @@ impl<'a> Window<'a> {
         let queue = stream.load_queue(&store.installation);
         queues.create(&queue).await?;
         let offsets = queues.offsets(&queue).await?;
-        let ((blocks_done, tables), outflow) = (Default::default(), Outflow::new(queues, queue));
-        let mut window = Self { store, stream, outflow, looked_at: Instant::now(), request: 0, tables, blocks_done };
-        let mut pause = Pause::from_millis(50, 1000);
+        let outflow = Outflow::new(queues, queue);
+        let mut window = Self {
+            store,
+            stream,
+            outflow,
+            looked_at: Instant::now(),
+            request: 0,
+            tables: Vec::new(),
+            blocks_done: BTreeMap::new(),
+        };
+        let mut pause = Backoff::from_millis(50, 1000);
         loop {
             let state = store.load_state(&stream.id).await?;
             (window.request, window.tables) = (state.request, store.stream_tables(&stream.id).await?);
@@ -81,7 +89,7 @@ impl<'a> Window<'a> {
 
     /// The tables that await rows under `request` or an earlier one.
     pub(crate) fn awaited(&self, request: u64) -> impl Iterator<Item = u32> {
-        let awaiting = self.tables.iter().filter(move |table| table.awaits.is_some_and(|own| own <= request));
+        let awaiting = self.tables.iter().filter(move |table| table.awaits.is_some_and(|awaited| awaited <= request));
         awaiting.filter(|table| self.stream.selection.selects(&table.table)).map(|table| table.table.id)
     }
 
@@ -91,7 +99,8 @@ impl<'a> Window<'a> {
 
     /// Waits for room, and fails if apply has stalled.
     pub(crate) async fn make_room(&mut self) -> Result<()> {
-        let (mut moved_at, mut seen) = (Instant::now(), None);
+        let mut moved_at = Instant::now();
+        let mut seen = None;
         while self.outflow.is_full() || self.looked_at.elapsed() > 10 * POLL {
             let state = self.store.load_state(&self.stream.id).await?;
             self.looked_at = Instant::now();
@@ -102,9 +111,8 @@ impl<'a> Window<'a> {
             if seen.replace((state.offset, state.parts)) != seen {
                 moved_at = Instant::now();
             } else if moved_at.elapsed() > STALLED_AFTER {
-                return Err(Fault::passing(
-                    "the destination took no rows for a minute, so the load gave up its snapshot",
-                ));
+                return Err(FaultCode::LoadStalled
+                    .fault("the destination took no rows for a minute, so the load gave up its snapshot"));
             }
             if self.outflow.is_full() {
                 tokio::time::sleep(POLL).await;

@@ -25,7 +25,7 @@ pub enum Access {
         admin: String,
         reader: Option<String>,
     },
-    /// With the loopback address that it listens on.
+    /// With the loopback address that the API listens on.
     OwnUser(SocketAddr),
 }
 
@@ -41,7 +41,7 @@ fn is_loopback(host: &str) -> bool {
     })
 }
 
-/// By their digests, so that the time does not tell even the length.
+/// Compares digests, so that timing does not reveal even the token's length.
 pub(super) fn is_same(given: &str, token: &str) -> bool {
     Sha256::digest(given)[..].ct_eq(&Sha256::digest(token)[..]).into()
 }
@@ -61,7 +61,8 @@ fn is_probe(path: &str) -> bool {
 
 /// The caller and the listener, if it matters which user the caller is.
 fn ends_to_check(access: &Access, request: &Request) -> Option<(Option<SocketAddr>, SocketAddr)> {
-    let (path, caller) = (request.uri().path(), request.extensions().get::<ConnectInfo<SocketAddr>>());
+    let path = request.uri().path();
+    let caller = request.extensions().get::<ConnectInfo<SocketAddr>>();
     match access {
         Access::OwnUser(listener) if !(is_probe(path) || is_mailbox(path) || path == "/metrics") => {
             Some((caller.map(|caller| caller.0), *listener))
@@ -72,7 +73,8 @@ fn ends_to_check(access: &Access, request: &Request) -> Option<(Option<SocketAdd
 
 fn refusal(access: &Access, request: &Request) -> Option<(u16, &'static str)> {
     let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    let (path, host) = (request.uri().path(), header(HOST));
+    let path = request.uri().path();
+    let host = header(HOST);
     if is_probe(path) {
         return None;
     }

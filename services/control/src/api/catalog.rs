@@ -10,11 +10,9 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{MethodFilter, on},
 };
-use millrace_model::{
-    api::Problem,
-    definitions::{LARGEST_FILE, explain},
-    printable,
-};
+use millrace_api::Problem;
+use millrace_config::LARGEST_FILE;
+use millrace_model::{printable, spelling::explain};
 use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value as Json, json};
@@ -65,7 +63,7 @@ fn actor(request: &Request) -> String {
     printable(&said) + &address.unwrap_or_default()
 }
 
-/// No body stands for an empty object.
+/// An empty body is read as an empty object.
 async fn read<Q: Input, B: Input>(request: Request, is_named: bool) -> Result<Asked<Q, B>, Error> {
     let (mut head, body) = request.into_parts();
     let query = serde_html_form::from_str(head.uri.query().unwrap_or_default()).map_err(malformed)?;
@@ -91,7 +89,8 @@ pub(crate) struct Catalog {
 
 impl Catalog {
     pub(crate) fn new() -> Self {
-        let settings = SchemaSettings::draft2020_12().with(|own| own.definitions_path = "/components/schemas".into());
+        let settings =
+            SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
         Self { router: Router::new(), paths: json!({}), generator: settings.into_generator(), tags: Vec::new() }
     }
 
@@ -108,13 +107,14 @@ impl Catalog {
         let handler = move |State(control): State<Control>, request: Request| async move {
             let control = Control {
                 conditions: Conditions::of(request.headers()),
-                ..Control::new(control.store, &actor(&request))
+                ..Control::new(control.store, &actor(&request)).with_connectors(control.connectors)
             };
             Ok::<Response, Error>(run(control, read(request, is_named).await?).await?.into_response())
         };
         let filter = MethodFilter::try_from(method.clone()).expect("it is a usual method");
         self.router = std::mem::take(&mut self.router).route(path, on(filter, handler));
-        let (query, reply) = (Q::json_schema(&mut self.generator).into(), A::schema(&mut self.generator));
+        let query = Q::json_schema(&mut self.generator).into();
+        let reply = A::schema(&mut self.generator);
         let body = (!is_nothing::<B>()).then(|| {
             let content = json!({ "application/json": { "schema": self.generator.subschema_for::<B>() } });
             json!({ "required": serde_json::from_str::<B>("{}").is_err(), "content": content })

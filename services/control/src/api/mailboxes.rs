@@ -1,4 +1,4 @@
-//! The exchange of a mailbox's files with its site, in pieces, so that it can go on after a break.
+//! The exchange of a mailbox's files with its site, in pieces, so that a transfer can resume after an interruption.
 //!
 //! Under `/mailbox` a site's own token opens its own folder. Under `/v1/mailbox` an operator reads any.
 
@@ -12,9 +12,10 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use millrace_config::Destination;
+use millrace_connector::files_dir;
 use millrace_mailbox::{Direction, Exchanged, Folder, Key, LARGEST_MESSAGE, Listed, PIECE_BYTES};
-use millrace_model::{Secrets, definitions::Destination};
-use millrace_store::files_dir;
+use millrace_model::Secrets;
 use serde::Deserialize;
 
 use super::{
@@ -38,7 +39,7 @@ struct Asked {
     destination: Option<String>,
     #[serde(default)]
     from: u64,
-    /// The whole file's.
+    /// The size of the whole file.
     #[serde(default)]
     bytes: u64,
 }
@@ -58,17 +59,18 @@ impl FromRequestParts<(Control, Mailboxes)> for Opened {
     ) -> Result<Self, Response> {
         let Query(asked) = Query::<Asked>::try_from_uri(&parts.uri)
             .map_err(|why| Error::Malformed(why.body_text()).into_response())?;
-        let (is_operator, token) = (parts.uri.path().starts_with("/v1/"), bearer(&parts.headers));
-        let opens = |(name, own): &(String, Destination)| {
-            let key = || own.key.as_ref()?.resolve(&*mailboxes.secrets).ok();
+        let is_operator = parts.uri.path().starts_with("/v1/");
+        let token = bearer(&parts.headers);
+        let opens = |(name, settings): &(String, Destination)| {
+            let key = || settings.key.as_ref()?.resolve(&*mailboxes.secrets).ok();
             asked.destination.as_ref().is_none_or(|wanted| wanted == name)
-                && own.url.is_mailbox()
+                && settings.url.is_mailbox()
                 && (is_operator || key().is_some_and(|key| is_same(token, &Key::new(&key).token())))
         };
         let definitions = control.store.definitions().await.map_err(|fault| Error::from(fault).into_response())?;
         let (status, why) = match &definitions.all_destinations().filter(opens).take(2).collect::<Vec<_>>()[..] {
-            [(destination, own)] => {
-                let folder = Folder(files_dir(&mailboxes.files).join(own.url.mailbox().unwrap_or_default()));
+            [(destination, settings)] => {
+                let folder = Folder(files_dir(&mailboxes.files).join(settings.url.mailbox().unwrap_or_default()));
                 return Ok(Self { destination: destination.clone(), folder, asked });
             }
             [] if is_operator => (404, "there is no such mailbox"),
@@ -109,7 +111,8 @@ async fn write(
     let waiting = [folder.list(Direction::ToOffice, true)?, folder.list(Direction::ToOffice, false)?].concat();
     if file.bytes > LARGEST_MESSAGE as u64 {
         return Err(Error::TooLarge(format!("a message has at most {LARGEST_MESSAGE} bytes")));
-    } else if waiting.len() >= MOST_WAITING.0 || waiting.iter().map(|own| own.bytes).sum::<u64>() > MOST_WAITING.1 {
+    } else if waiting.len() >= MOST_WAITING.0 || waiting.iter().map(|listed| listed.bytes).sum::<u64>() > MOST_WAITING.1
+    {
         return Err(Error::NotNow("the mailbox is full; see to its stream at the head office".into()));
     }
     Ok(Json(folder.add_piece(&file, asked.from, &piece)?))

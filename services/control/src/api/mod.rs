@@ -7,6 +7,7 @@ mod mailboxes;
 mod pages;
 mod routes;
 
+pub use access::{Access, guarded};
 use axum::{
     Json, Router,
     extract::DefaultBodyLimit,
@@ -14,10 +15,9 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
-use millrace_model::{api::Problem, definitions::LARGEST_FILE};
-
-pub use access::{Access, guarded};
 pub use mailboxes::Mailboxes;
+use millrace_api::Problem;
+use millrace_config::LARGEST_FILE;
 
 use crate::{Control, Error, OpenQueues, error::problem};
 

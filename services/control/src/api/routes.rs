@@ -7,18 +7,32 @@ use axum::{
     http::{Method, StatusCode, header::LOCATION},
     response::{IntoResponse, Response},
 };
-use millrace_model::{
-    api::{DefineOptions, DeleteOptions, Job, JobState},
-    definitions::{Definitions, Kind, json_schema},
-    request::Request,
-};
+use millrace_api::{DefineOptions, DeleteOptions, Job, JobState};
+use millrace_config::{Definitions, Kind, json_schema};
+use millrace_model::request::Request;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::catalog::{Answer, Asked, Catalog, Input, Nothing, malformed};
-use crate::{Control, Error, OpenQueues, conditions::entity_tag};
+use crate::{
+    Control, Error, OpenQueues,
+    accept::accept_held,
+    check::{probe_connection, run_checks},
+    commands::{
+        list_conflicts, list_passthroughs, pass_through, pause_streams, remove_subscription, resume_streams,
+        skip_transaction, start_wait,
+    },
+    comparisons::{start_diff, start_repair},
+    conditions::entity_tag,
+    loads::start_load,
+    log::show_log,
+    requests::{send_request, start_resend},
+    sites::reset_site,
+    status::read_status,
+    switchover::switch_over,
+};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
@@ -55,7 +69,7 @@ impl<T: Serialize + JsonSchema> Answer for Listed<T> {
     }
 }
 
-/// With the `ETag` that a conditional write can name.
+/// A reply with the `ETag` that a conditional write can name.
 struct Tagged<T>(T);
 
 impl<T: Serialize> IntoResponse for Tagged<T> {
@@ -78,8 +92,8 @@ struct Unread<T>(serde_json::Map<String, Value>, #[serde(skip)] PhantomData<T>);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Patience {
-    /// How many seconds to wait for its end, up to 60.
+struct JobQuery {
+    /// How many seconds to wait for the job to end, up to 60.
     #[serde(default)]
     #[schemars(range(min = 0))]
     wait: f64,
@@ -164,70 +178,88 @@ impl Catalog {
 
     fn looking(&mut self, queues: OpenQueues) {
         self.tags.push("Looking");
-        self.get("status", "Each stream's state, lag and progress", async |it: Control, _: Nothing| it.status().await);
-        self.get("check", "Hold the definitions against databases and queues", async |it: Control, query| {
-            it.check(query).await
+        self.get("status", "Each stream's state, lag and progress", async |control: Control, _: Nothing| {
+            read_status(&control).await
         });
-        self.get("conflicts", "Conflicts, and how each was settled", async |it: Control, query| {
-            it.conflicts(query).await
+        self.get("check", "Compare the definitions with the databases and queues", async |control: Control, query| {
+            run_checks(&control, query).await
         });
-        self.get("passthroughs", "The SQL that has been passed through", async |it: Control, query| {
-            it.passthroughs(query).await
+        self.get("conflicts", "Conflicts, and how each was resolved", async |control: Control, query| {
+            list_conflicts(&control, query).await
         });
-        self.get("history", "The monitor's samples", async |it: Control, query| it.history(query).await);
-        self.get("audit", "The audit log", async |it: Control, query| it.audit(query).await);
-        self.get("log", "The transactions in a queue; not for the read-only token", move |it: Control, query| {
+        self.get("passthroughs", "The SQL that has been passed through", async |control: Control, query| {
+            list_passthroughs(&control, query).await
+        });
+        self.get("history", "The monitor's samples", async |control: Control, query| control.history(query).await);
+        self.get("audit", "The audit log", async |control: Control, query| control.audit(query).await);
+        self.get("log", "The transactions in a queue; not for the read-only token", move |control: Control, query| {
             let queues = queues.clone();
-            async move { it.log(&queues, query).await }
+            async move { show_log(&control, &queues, query).await }
         });
     }
 
     fn commands(&mut self) {
         self.tags.push("Commands");
-        self.command("pause", "Hold delivery, or set tables aside", async |it: Control, body| it.pause(body).await);
-        self.command("resume", "Let a paused or stopped stream go on", async |it: Control, body| it.resume(body).await);
-        self.command("skip", "Pass over one transaction", async |it: Control, body| it.skip(body).await);
-        self.command("load", "Copy tables or rows again", async |it: Control, body| it.load(body).await);
-        self.command("accept", "Send tables and columns that are held back", async |it: Control, body| {
-            it.accept(body).await
+        self.command("pause", "Pause delivery, or only some tables", async |control: Control, body| {
+            pause_streams(&control, body).await
         });
-        self.command("diff", "List the rows and objects that differ", async |it: Control, body| it.diff(body).await);
-        self.command("repair", "Mend the rows and objects that differ", async |it: Control, body| {
-            it.repair(body).await
+        self.command("resume", "Let a paused or stopped stream go on", async |control: Control, body| {
+            resume_streams(&control, body).await
         });
-        self.command("passthrough", "Run SQL at the destinations, in stream order", async |it: Control, body| {
-            it.pass_through(body).await
+        self.command("skip", "Skip one transaction", async |control: Control, body| {
+            skip_transaction(&control, body).await
         });
-        self.command("switchover", "Move the writes to the destination", async |it: Control, body| {
-            it.switch_over(body).await
+        self.command("load", "Copy tables or rows again", async |control: Control, body| {
+            start_load(&control, body).await
         });
-        self.command("resend", "Publish a recent transaction again", async |it: Control, body| it.resend(body).await);
-        self.command("request", "Ask as a consumer would", async |it: Control, body: Unread<Request>| {
-            it.request(body.0).await
+        self.command("accept", "Send tables and columns that are held back", async |control: Control, body| {
+            accept_held(&control, body).await
         });
-        self.command("reset", "Start a remote site afresh", async |it: Control, body| it.reset(body).await);
-        self.command("remove", "End a subscription", async |it: Control, body| it.remove(body).await);
-        // It changes nothing, so the audit log is spared it.
-        let wait = async |it: Control, asked: Asked<Nothing, _>| {
-            it.job(it.wait(asked.body).await?, Duration::ZERO).await.map(Started)
+        self.command("diff", "List the rows and objects that differ", async |control: Control, body| {
+            start_diff(&control, body).await
+        });
+        self.command("repair", "Repair the rows and objects that differ", async |control: Control, body| {
+            start_repair(&control, body).await
+        });
+        self.command("passthrough", "Run SQL at the destinations, in stream order", async |control: Control, body| {
+            pass_through(&control, body).await
+        });
+        self.command("switchover", "Move the writes to the destination", async |control: Control, body| {
+            switch_over(&control, body).await
+        });
+        self.command("resend", "Publish a recent transaction again", async |control: Control, body| {
+            start_resend(&control, body).await
+        });
+        self.command("request", "Ask as a consumer would", async |control: Control, body: Unread<Request>| {
+            send_request(&control, body.0).await
+        });
+        self.command("reset", "Start a remote site afresh", async |control: Control, body| {
+            reset_site(&control, body).await
+        });
+        self.command("remove", "End a subscription", async |control: Control, body| {
+            remove_subscription(&control, body).await
+        });
+        // `wait` changes nothing, so it is not in the audit log.
+        let wait = async |control: Control, asked: Asked<Nothing, _>| {
+            control.job(start_wait(&control, asked.body).await?, Duration::ZERO).await.map(Started)
         };
         self.add(Method::POST, "/v1/wait", "Wait until all that is committed has been delivered", wait);
         self.add(
             Method::GET,
             "/v1/jobs/{id}",
             "Follow a command",
-            async |it: Control, asked: Asked<Patience, Nothing>| {
-                let patience = Duration::try_from_secs_f64(asked.query.wait).map_err(malformed)?;
+            async |control: Control, asked: Asked<JobQuery, Nothing>| {
+                let timeout = Duration::try_from_secs_f64(asked.query.wait).map_err(malformed)?;
                 let id = asked.name.parse().map_err(|_| Error::NotFound("a job is named by its UUID".into()))?;
-                it.job(id, patience.min(LONGEST_WAIT)).await.map(Json)
+                control.job(id, timeout.min(LONGEST_WAIT)).await.map(Json)
             },
         );
     }
 
     fn defining(&mut self) {
         self.tags.push("Definitions");
-        let define = async |it: Control, asked: Asked<DefineOptions, Definitions>| {
-            it.define(asked.body, asked.query).await.map(Json)
+        let define = async |control: Control, asked: Asked<DefineOptions, Definitions>| {
+            control.define(asked.body, asked.query).await.map(Json)
         };
         self.add(
             Method::POST,
@@ -235,12 +267,13 @@ impl Catalog {
             "Store definitions, all or nothing; with If-None-Match: *, only new ones",
             define,
         );
-        let export = async |it: Control, _: Asked<Nothing, Nothing>| it.definitions().await.map(Tagged);
+        let export = async |control: Control, _: Asked<Nothing, Nothing>| control.definitions().await.map(Tagged);
         self.add(Method::GET, "/v1/export", "All definitions, without passwords", export);
         self.get("schema", "The JSON Schema of the definitions file", async |_, _: Nothing| {
             Ok(json_schema().to_value())
         });
-        let probe = async |it: Control, asked: Asked<Nothing, _>| it.probe(asked.body).await.map(Json);
+        let probe =
+            async |control: Control, asked: Asked<Nothing, _>| probe_connection(&control, asked.body).await.map(Json);
         self.add(Method::POST, "/v1/probe", "Try a connection, and list a source's tables", probe);
         self.definitions(Kind::Source, |all| &mut all.sources);
         self.definitions(Kind::Destination, |all| &mut all.destinations);
@@ -257,8 +290,8 @@ pub(crate) fn catalog(queues: OpenQueues) -> Catalog {
     catalog.commands();
     catalog.defining();
     catalog.tags.push("The process");
-    catalog.mention("/healthz", "Whether it runs", "text/plain")["security"] = json!([]);
-    catalog.mention("/readyz", "Whether it has started up", "text/plain")["security"] = json!([]);
+    catalog.mention("/healthz", "Whether the process is running", "text/plain")["security"] = json!([]);
+    catalog.mention("/readyz", "Whether the process has started up", "text/plain")["security"] = json!([]);
     catalog.mention("/metrics", "Metrics for Prometheus", "text/plain");
     catalog.mention("/openapi.json", "This document", "application/json");
     catalog

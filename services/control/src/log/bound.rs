@@ -34,7 +34,7 @@ impl Bound {
         })
     }
 
-    /// Where a transaction lies, seen from here. `None` if it has no number or no time.
+    /// Where a transaction lies relative to this bound. `None` if the transaction has no number or no time.
     pub(crate) fn place(self, header: Header) -> Option<Ordering> {
         match self {
             Bound::Start => Some(Ordering::Greater),

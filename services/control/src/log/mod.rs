@@ -1,4 +1,4 @@
-//! `log`: what is in a source's or a stream's queue, and who has got it.
+//! `log`: what is in a source's or a stream's queue, and which streams have received it.
 
 mod bound;
 mod matching;
@@ -13,20 +13,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bound::{Bound, bookmark, read_bookmark};
 use futures_util::future::BoxFuture;
-use millrace_model::{
-    Cursor, Fault,
-    log::{LogPage, LogQuery, LoggedTransaction},
-    time::rfc3339,
-};
+use millrace_api::log::{LogPage, LogQuery, LoggedTransaction};
+use millrace_model::{Cursor, Fault, time::rfc3339};
 use millrace_queue::Queues;
 use millrace_store::{CapturePlan, Plan, StreamPlan};
 use millrace_wire::{Item, Piece};
-
-use crate::{Control, Error, commands::named, history::at_most};
-use bound::{Bound, bookmark, read_bookmark};
+use recipients::{find_recipients, name_own_stream};
 use scan::{Scan, Transaction};
 use show::Style;
+
+use crate::{Control, Error, commands::named, history::at_most};
 
 /// A control that runs alone opens the queues only once they are asked for.
 pub type OpenQueues = Arc<dyn Fn() -> BoxFuture<'static, Result<Arc<dyn Queues>, Fault>> + Send + Sync>;
@@ -37,7 +35,7 @@ const FULL: (u64, usize, Duration) = (5000, 2 << 20, Duration::from_secs(5));
 const MOST_CHANGES: usize = 20_000;
 const LONGEST_VALUE: usize = 1 << 20;
 const LONGEST_WAIT: u64 = 30;
-/// A glance looks at so many messages, and shows so many changes of a transaction and bytes of a value.
+/// The limits of a preview (`glance`): messages read, changes shown of a transaction, and bytes shown of a value.
 const GLANCE: (u64, usize, usize) = (24, 8, 200);
 
 /// The queue that is asked for: a stream's if there is one, or else its source's.
@@ -47,7 +45,7 @@ struct Chosen<'a> {
 }
 
 fn choose<'a>(plan: &'a Plan, name: &str) -> Result<Chosen<'a>, Error> {
-    if let Some(source) = plan.captures.iter().find(|own| own.source == name && !own.ending) {
+    if let Some(source) = plan.captures.iter().find(|capture| capture.source == name && !capture.ending) {
         return Ok(Chosen { source, stream: None });
     }
     let ids = named(plan, name).map_err(|error| match error {
@@ -70,7 +68,8 @@ struct Shown<'a> {
 
 fn shown<'a>(transaction: &'a Transaction, query: &LogQuery, queue: &str) -> Shown<'a> {
     let (most, longest_value) = if query.glance { (GLANCE.1, GLANCE.2) } else { (MOST_CHANGES, LONGEST_VALUE) };
-    let (header, style) = (transaction.header, Style { sql: query.sql, longest_value });
+    let header = transaction.header;
+    let style = Style { sql: query.sql, longest_value };
     let items = transaction.pieces.iter().flat_map(Piece::items).filter(|item| show::is_wanted(item, &query.tables));
     let items: Vec<Item<'_>> = items.take(most).collect();
     let gap =
@@ -89,18 +88,21 @@ fn shown<'a>(transaction: &'a Transaction, query: &LogQuery, queue: &str) -> Sho
     Shown { transaction, items, entry }
 }
 
-/// What one reading has found, and why it has ended.
+/// What one scan has found, and why it has ended.
 #[derive(Default)]
 struct Found {
     transactions: VecDeque<Transaction>,
     is_at_end: bool,
     is_past: bool,
-    /// A glance has passed over older messages.
+    /// A preview has skipped older messages.
     is_cut: bool,
 }
 
 async fn gather(scan: &mut Scan, query: &LogQuery, (from, to): (Bound, Bound), limit: usize) -> Result<Found, Fault> {
-    let (mut found, mut changes, mut bytes, started) = (Found::default(), 0, 0, Instant::now());
+    let mut found = Found::default();
+    let mut changes = 0;
+    let mut bytes = 0;
+    let started = Instant::now();
     while query.glance || found.transactions.len() < limit && changes < FULL.0 && bytes < FULL.1 {
         let Some(transaction) = scan.next(&|item| show::is_wanted(item, &query.tables)).await? else {
             return Ok(Found { is_at_end: true, ..found });
@@ -110,7 +112,8 @@ async fn gather(scan: &mut Scan, query: &LogQuery, (from, to): (Bound, Bound), l
         }
         let is_early = from.place(transaction.header).map_or(found.transactions.is_empty(), Ordering::is_lt);
         if !is_early && (transaction.wanted > 0 || transaction.gap_after.is_some()) {
-            (changes, bytes) = (changes + transaction.wanted, bytes + transaction.bytes());
+            changes += transaction.wanted;
+            bytes += transaction.bytes();
             found.transactions.push_back(transaction);
             found.transactions.drain(..found.transactions.len().saturating_sub(limit));
         }
@@ -121,68 +124,69 @@ async fn gather(scan: &mut Scan, query: &LogQuery, (from, to): (Bound, Bound), l
     Ok(found)
 }
 
-impl Control {
-    pub(crate) async fn log(&self, open: &OpenQueues, query: LogQuery) -> Result<LogPage, Error> {
-        let plan = self.store.plan().await?;
-        let Chosen { source, stream } = choose(&plan, &query.queue)?;
-        let incarnation = self.store.routed_position(&source.id).await?.incarnation.max(1);
-        let bound = |name, text: &Option<String>, usual| {
-            text.as_ref().map_or(Ok(usual), |text| Bound::parse(name, text, incarnation, stream.is_some()))
-        };
-        let (from, to) = (bound("from", &query.from, Bound::Start)?, bound("to", &query.to, Bound::End)?);
-        let limit = at_most(query.limit, "limit", MOST_TRANSACTIONS, MOST_TRANSACTIONS)? as usize;
-        let after = query.after.as_deref().map(read_bookmark).transpose()?;
-        let (name, queue) = match stream {
-            Some(stream) => (stream.name(), stream.stream_queue(&self.store.installation)),
-            None => (source.source.clone(), source.log_queue(&self.store.installation)),
-        };
+pub(crate) async fn show_log(control: &Control, open: &OpenQueues, query: LogQuery) -> Result<LogPage, Error> {
+    let plan = control.store.plan().await?;
+    let Chosen { source, stream } = choose(&plan, &query.queue)?;
+    let incarnation = control.store.routed_position(&source.id).await?.incarnation.max(1);
+    let bound = |name, text: &Option<String>, usual| {
+        text.as_ref().map_or(Ok(usual), |text| Bound::parse(name, text, incarnation, stream.is_some()))
+    };
+    let from = bound("from", &query.from, Bound::Start)?;
+    let to = bound("to", &query.to, Bound::End)?;
+    let limit = at_most(query.limit, "limit", MOST_TRANSACTIONS, MOST_TRANSACTIONS)? as usize;
+    let after = query.after.as_deref().map(read_bookmark).transpose()?;
+    let (name, queue) = match stream {
+        Some(stream) => (stream.name(), stream.stream_queue(&control.store.installation)),
+        None => (source.source.clone(), source.log_queue(&control.store.installation)),
+    };
 
-        let unreadable =
-            |fault: Fault| Error::NotNow(fault.context(format!("the queue of {name} cannot be read")).to_string());
-        let queues = open().await.map_err(unreadable)?;
-        let read = async |after: Option<Cursor>, reach: u64| {
-            let offsets = queues.offsets(&queue).await?;
-            let mut cursor = match after {
-                Some(cursor) => cursor,
-                None => Scan::seek(&*queues, &queue, from, &offsets).await?,
-            };
-            let is_cut = query.glance && query.from.is_none() && cursor.offset.saturating_add(reach) < offsets.end;
-            if is_cut {
-                cursor = Cursor { offset: offsets.end - reach, ..Cursor::default() };
-            }
-            let mut scan = Scan::open(&*queues, &queue, cursor, &offsets).await?;
-            // The end was where the first reply found it.
-            let from = if from == Bound::End { Bound::Start } else { from };
-            let found = gather(&mut scan, &query, (from, to), limit).await?;
-            Ok::<_, Fault>((Found { is_cut, ..found }, scan.cursor, scan))
+    let unreadable =
+        |fault: Fault| Error::NotNow(fault.context(format!("the queue of {name} cannot be read")).to_string());
+    let queues = open().await.map_err(unreadable)?;
+    let read = async |after: Option<Cursor>, reach: u64| {
+        let offsets = queues.offsets(&queue).await?;
+        let mut cursor = match after {
+            Some(cursor) => cursor,
+            None => Scan::seek(&*queues, &queue, from, &offsets).await?,
         };
-        // A glance at some tables looks further and further back, until it has found a change to them.
-        let glance = async |after| {
-            let (mut reach, started) = (GLANCE.0, Instant::now());
-            loop {
-                let (found, cursor, scan) = read(after, reach).await.map_err(unreadable)?;
-                let is_enough = query.tables.is_empty() || !found.transactions.is_empty() || started.elapsed() > FULL.2;
-                if is_enough || !found.is_cut {
-                    return Ok::<_, Error>((found, cursor, scan));
-                }
-                reach = reach.saturating_mul(8);
+        let is_cut = query.glance && query.from.is_none() && cursor.offset.saturating_add(reach) < offsets.end;
+        if is_cut {
+            cursor = Cursor { offset: offsets.end - reach, ..Cursor::default() };
+        }
+        let mut scan = Scan::open(&*queues, &queue, cursor, &offsets).await?;
+        // The end was where the first reply found it.
+        let from = if from == Bound::End { Bound::Start } else { from };
+        let found = gather(&mut scan, &query, (from, to), limit).await?;
+        Ok::<_, Fault>((Found { is_cut, ..found }, scan.cursor, scan))
+    };
+    // A preview of some tables looks further and further back, until it has found a change to them.
+    let glance = async |after| {
+        let mut reach = GLANCE.0;
+        let started = Instant::now();
+        loop {
+            let (found, cursor, scan) = read(after, reach).await.map_err(unreadable)?;
+            let is_enough = query.tables.is_empty() || !found.transactions.is_empty() || started.elapsed() > FULL.2;
+            if is_enough || !found.is_cut {
+                return Ok::<_, Error>((found, cursor, scan));
             }
-        };
-        let (mut found, mut cursor, scan) = glance(after).await?;
-        if found.is_at_end && found.transactions.is_empty() && query.wait > 0 {
-            scan.wait(Duration::from_secs(query.wait.min(LONGEST_WAIT))).await;
-            (found, cursor, _) = glance(Some(cursor)).await?;
+            reach = reach.saturating_mul(8);
         }
-
-        let mut all: Vec<Shown<'_>> = found.transactions.iter().map(|own| shown(own, &query, &name)).collect();
-        match stream {
-            Some(stream) => self.name_own_stream(stream, &mut all).await?,
-            None => self.find_recipients(&*queues, source, &mut all).await.map_err(unreadable)?,
-        }
-        Ok(LogPage {
-            transactions: all.into_iter().map(|own| own.entry).collect(),
-            next: (!found.is_past).then(|| bookmark(cursor)),
-            at_end: found.is_at_end,
-        })
+    };
+    let (mut found, mut cursor, scan) = glance(after).await?;
+    if found.is_at_end && found.transactions.is_empty() && query.wait > 0 {
+        scan.wait(Duration::from_secs(query.wait.min(LONGEST_WAIT))).await;
+        (found, cursor, _) = glance(Some(cursor)).await?;
     }
+
+    let mut all: Vec<Shown<'_>> =
+        found.transactions.iter().map(|transaction| shown(transaction, &query, &name)).collect();
+    match stream {
+        Some(stream) => name_own_stream(control, stream, &mut all).await?,
+        None => find_recipients(control, &*queues, source, &mut all).await.map_err(unreadable)?,
+    }
+    Ok(LogPage {
+        transactions: all.into_iter().map(|shown_transaction| shown_transaction.entry).collect(),
+        next: (!found.is_past).then(|| bookmark(cursor)),
+        at_end: found.is_at_end,
+    })
 }

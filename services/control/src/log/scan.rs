@@ -1,27 +1,27 @@
-//! Reads whole transactions from a stretch of a queue, beside its real reader and unknown to it.
+//! Reads whole transactions from a range of a queue, without affecting the queue's real reader.
 
 use std::{cmp::Ordering, ops::Range, time::Duration};
 
-use millrace_model::{Cursor, Fault, Header, Position, Result};
+use millrace_model::{Cursor, FaultCode, Header, Position, Result};
 use millrace_queue::{Messages, Queues};
 use millrace_wire::{Event, Item, Piece, Reader};
 
 use super::bound::Bound;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// Fewer messages than this are read rather than searched.
 const NEAR: u64 = 32;
 const KEPT_BYTES: usize = 8 << 20;
 
 pub(crate) struct Transaction {
     pub header: Header,
-    /// The first of those that have a wanted item.
+    /// The pieces that have a wanted item, up to `Scan::kept_bytes`.
     pub pieces: Vec<Piece>,
-    /// The wanted items of all its pieces.
+    /// The number of wanted items in all of the transaction's pieces.
     pub wanted: u64,
-    /// Some of those have not been kept.
+    /// Some wanted items have not been kept.
     pub is_cut: bool,
-    /// It stands for what the queue lacks from here on.
+    /// Set if this entry stands for a gap in the queue, which starts after this position.
     pub gap_after: Option<Position>,
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Scan {
     reader: Reader,
     /// The messages that are still to be read.
     left: Range<u64>,
-    /// Behind the last transaction handed out.
+    /// Just after the last transaction returned.
     pub cursor: Cursor,
     /// No more than this is kept of a transaction.
     pub kept_bytes: usize,
@@ -69,7 +69,8 @@ impl Scan {
         };
         while to.saturating_sub(from) > NEAR {
             let middle = from.midpoint(to);
-            let (mut scan, mut place) = (Scan::open(queues, queue, at(middle), &(from..to)).await?, None);
+            let mut scan = Scan::open(queues, queue, at(middle), &(from..to)).await?;
+            let mut place = None;
             while place.is_none()
                 && let Some(transaction) = scan.next(&|_| false).await?
             {
@@ -80,15 +81,16 @@ impl Scan {
         Ok(at(from))
     }
 
-    /// `None` at the end of the stretch.
+    /// `None` at the end of the range.
     pub(crate) async fn next(&mut self, is_wanted: &(dyn Fn(&Item<'_>) -> bool + Sync)) -> Result<Option<Transaction>> {
         let mut open: Option<Transaction> = None;
         while let Some(event) = self.event().await? {
             match event {
                 Event::Piece(piece) => {
                     let transaction = open.get_or_insert_with(|| Transaction::new(piece.header));
-                    let (wanted, last, resume) =
-                        (piece.items().filter(is_wanted).count() as u64, piece.last, piece.resume);
+                    let wanted = piece.items().filter(is_wanted).count() as u64;
+                    let last = piece.last;
+                    let resume = piece.resume;
                     transaction.wanted += wanted;
                     transaction.is_cut |= wanted > 0 && transaction.bytes() >= self.kept_bytes;
                     if wanted > 0 && !transaction.is_cut {
@@ -113,15 +115,16 @@ impl Scan {
         Ok(None)
     }
 
-    /// Returns once there is a message beyond the stretch, or the time is over.
-    pub(crate) async fn wait(mut self, patience: Duration) {
-        let _ = tokio::time::timeout(patience, self.messages.next()).await;
+    /// Returns once there is a message beyond the range, or the timeout has passed.
+    pub(crate) async fn wait(mut self, timeout: Duration) {
+        let _ = tokio::time::timeout(timeout, self.messages.next()).await;
     }
 
     async fn event(&mut self) -> Result<Option<Event>> {
         while self.reader.peek().is_none() && !self.left.is_empty() {
-            let message = tokio::time::timeout(PATIENCE, self.messages.next()).await;
-            let message = message.map_err(|_| Fault::passing("the queue could not be read to its end"))??;
+            let message = tokio::time::timeout(READ_TIMEOUT, self.messages.next()).await;
+            let message =
+                message.map_err(|_| FaultCode::QueueUnavailable.fault("the queue could not be read to its end"))??;
             self.left.start = message.offset + 1;
             let pushed = self.reader.push(message.offset, &message.payload);
             pushed.or_else(|unreadable| unreadable.fault().map_or(Ok(()), Err))?;

@@ -1,8 +1,9 @@
 //! A queue's items as people read them. No I/O.
 
+use millrace_api::log::LoggedChange;
 use millrace_model::{
-    Change, Op, Pattern, ShapeColumn, Signal, TableName, Value, log::LoggedChange, printable, quote_identifier,
-    schema::SchemaChange, shown,
+    Change, ColumnSchema, Op, Pattern, Signal, TableName, Value, printable, quote_identifier, schema::SchemaChange,
+    shown,
 };
 use millrace_wire::Item;
 
@@ -18,11 +19,11 @@ fn changed_tables(change: &SchemaChange) -> impl Iterator<Item = &TableName> {
     described.chain(change.dropped.iter().filter_map(|dropped| dropped.table.as_ref()))
 }
 
-/// Markers, routes and the like are Millrace's own business.
+/// Markers, routes and the like are internal to Millrace, and are not shown.
 pub(crate) fn is_wanted(item: &Item<'_>, tables: &[Pattern]) -> bool {
     let takes = |name: &TableName| tables.is_empty() || tables.iter().any(|pattern| pattern.matches_name(name));
     match item {
-        Item::Change(change) if change.message().is_none() => takes(&change.shape.name),
+        Item::Change(change) if change.message().is_none() => takes(&change.schema.name),
         Item::Signal(Signal::Schema(change)) => tables.is_empty() || changed_tables(change).any(takes),
         Item::Signal(Signal::Failure(failure)) => takes(&failure.table.name),
         Item::Change(_) | Item::Signal(Signal::Passthrough(_)) => tables.is_empty(),
@@ -30,7 +31,7 @@ pub(crate) fn is_wanted(item: &Item<'_>, tables: &[Pattern]) -> bool {
     }
 }
 
-/// Anything but a row. As SQL it is a comment.
+/// An entry for anything but a row change. As SQL it is a comment.
 pub(crate) fn note(op: &str, text: String, style: Style) -> LoggedChange {
     let text = text[..text.floor_char_boundary(style.longest_value)].to_owned();
     let sql = style.sql.then(|| format!("-- {op}: {}", printable(&text)));
@@ -50,20 +51,20 @@ pub(crate) fn show(item: &Item<'_>, style: Style) -> LoggedChange {
             tables.dedup();
             note("schema", format!("{} {}", change.command, tables.join(", ")).trim().into(), style)
         }
-        Item::Signal(Signal::Passthrough(own)) => note("passthrough", own.sql.clone(), style),
-        Item::Signal(Signal::Failure(own)) => {
-            note("failure", format!("the rule for {}: {}", own.table.name, own.cause), style)
+        Item::Signal(Signal::Passthrough(passthrough)) => note("passthrough", passthrough.sql.clone(), style),
+        Item::Signal(Signal::Failure(failure)) => {
+            note("failure", format!("the rule for {}: {}", failure.table.name, failure.cause), style)
         }
         Item::Signal(Signal::Break(why) | Signal::Gap(_, why)) => note("gap", why.clone(), style),
         Item::Signal(_) => LoggedChange::default(),
     }
 }
 
-type Cell<'a> = (&'a ShapeColumn, Value<'a>);
+type Cell<'a> = (&'a ColumnSchema, Value<'a>);
 type Cells<'a> = Vec<Cell<'a>>;
 
 fn show_row(change: &Change<'_>, style: Style) -> LoggedChange {
-    let columns = &change.shape.columns;
+    let columns = &change.schema.columns;
     let is_key = |(column, value): &Cell<'_>| column.identifies && *value != Value::Unchanged;
     let key: Cells<'_> = columns.iter().zip(change.identity().values()).filter(is_key).collect();
     let (unchanged, after): (Cells<'_>, Cells<'_>) =
@@ -76,7 +77,7 @@ fn show_row(change: &Change<'_>, style: Style) -> LoggedChange {
     };
     LoggedChange {
         op: change.op.name().into(),
-        table: Some(change.shape.name.to_string()),
+        table: Some(change.schema.name.to_string()),
         position: (change.lsn.0 > 0).then(|| change.lsn.to_string()),
         key: (!key.is_empty()).then(|| as_map(&key)),
         after: change.new.map(|_| as_map(&after)),
@@ -86,7 +87,7 @@ fn show_row(change: &Change<'_>, style: Style) -> LoggedChange {
     }
 }
 
-/// With Unicode escapes if it has control characters, so that a statement is one line that steers no terminal.
+/// Writes control characters as Unicode escapes, so that a statement is one line and cannot control a terminal.
 fn escaped(quoted: String) -> String {
     if !quoted.contains(char::is_control) {
         return quoted;
@@ -122,20 +123,18 @@ fn statement(change: &Change<'_>, key: &[Cell<'_>], after: &[Cell<'_>], style: S
     let join = |cells: &[Cell<'_>], glue: &str, each: &dyn Fn(&Cell<'_>) -> String| {
         cells.iter().map(each).collect::<Vec<_>>().join(glue)
     };
-    let table = format!("{}.{}", identifier(&change.shape.name.schema), identifier(&change.shape.name.name));
+    let table = format!("{}.{}", identifier(&change.schema.name.schema), identifier(&change.schema.name.name));
     let matching = join(key, " AND ", &|cell| comparison(cell, style));
-    let condition = match change.shape.full_identity {
-        // Of several equal rows, it has changed one.
+    let condition = match change.schema.full_identity {
+        // The change affects only one of several equal rows.
         true => format!("ctid = (SELECT ctid FROM {table} WHERE {matching} LIMIT 1)"),
         false => matching,
     };
     let statement = match change.op {
         Op::Insert if after.is_empty() => format!("INSERT INTO {table} DEFAULT VALUES;"),
         Op::Insert => {
-            let (names, values) = (
-                join(after, ", ", &|(column, _)| identifier(&column.name)),
-                join(after, ", ", &|cell| literal(cell, style)),
-            );
+            let names = join(after, ", ", &|(column, _)| identifier(&column.name));
+            let values = join(after, ", ", &|cell| literal(cell, style));
             format!("INSERT INTO {table} ({names}) OVERRIDING SYSTEM VALUE VALUES ({values});")
         }
         Op::Update => {

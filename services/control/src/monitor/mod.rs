@@ -1,46 +1,53 @@
-//! Looks at all streams each second: for gauges, samples, alerts, and the states that no worker knows of.
+//! Polls all streams each second: for gauges, samples, alerts, and the states that no worker knows of.
 
 mod judge;
 mod webhook;
 
 use std::{convert::Infallible, time::Duration};
 
-use millrace_model::{Result, api::State, monitor::Alert};
-use millrace_telemetry::{Gauge, Reading, set_gauges};
-
 pub use judge::Thresholds;
+use judge::{CONFLICT_WINDOW, Memory, Observation, ObservedStream};
+use millrace_api::{State, monitor::Alert};
+use millrace_model::Result;
+use millrace_telemetry::{Gauge, Reading, set_gauges};
 pub use webhook::Webhook;
 
-use crate::{Control, status::View};
-use judge::{CONFLICT_WINDOW, Memory, Seen, Sight};
+use crate::{
+    Control,
+    leaving::end_drained_streams,
+    status::{View, source_statuses},
+};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Monitoring {
-    /// Between samples.
+    /// The time between samples.
     pub interval: Duration,
     pub keep: Duration,
     pub thresholds: Thresholds,
     pub webhook: Option<Webhook>,
 }
 
-fn readings(sight: &Sight) -> Vec<Reading> {
+fn readings(observation: &Observation) -> Vec<Reading> {
     let mut readings = Vec::new();
-    for seen in &sight.streams {
-        let label = ("stream", &*seen.name);
-        let state =
-            |state: State| Gauge::State.reads((state == seen.state).into(), &[label, ("state", &state.to_string())]);
+    for observed in &observation.streams {
+        let label = ("stream", &*observed.name);
+        let state = |state: State| {
+            Gauge::State.reads((state == observed.state).into(), &[label, ("state", &state.to_string())])
+        };
         readings.extend(State::ALL.map(state));
-        readings.extend(seen.lag_seconds.map(|lag| Gauge::Lag.reads(lag, &[label])));
-        readings.push(Gauge::Backlog.reads(seen.backlog_bytes as f64, &[label]));
+        readings.extend(observed.lag_seconds.map(|lag| Gauge::Lag.reads(lag, &[label])));
+        readings.push(Gauge::Backlog.reads(observed.backlog_bytes as f64, &[label]));
     }
-    for own in &sight.sources {
-        readings.extend(own.held_log_bytes.map(|bytes| Gauge::HeldLog.reads(bytes as f64, &[("source", &own.source)])));
+    for status in &observation.sources {
+        readings.extend(
+            status.retained_wal_bytes.map(|bytes| Gauge::HeldLog.reads(bytes as f64, &[("source", &status.source)])),
+        );
     }
     readings
 }
 
-/// The store's outages are logged where they matter, so a failed try is just made again.
+/// The store's outages are logged where they matter, so a failed attempt is just retried.
 async fn repeat<F: Future<Output = Result<()>>>(pause: Duration, work: impl Fn() -> F) -> Infallible {
     loop {
         if let Err(fault) = work().await {
@@ -50,59 +57,57 @@ async fn repeat<F: Future<Output = Result<()>>>(pause: Duration, work: impl Fn()
     }
 }
 
-impl Control {
-    pub(crate) async fn alerts(&self) -> Result<Vec<Alert>> {
-        Ok(self.store.monitor_memory::<Memory>().await?.1.alerts)
-    }
+pub(crate) async fn active_alerts(control: &Control) -> Result<Vec<Alert>> {
+    Ok(control.store.monitor_memory::<Memory>().await?.1.alerts)
+}
 
-    async fn look(&self, settings: &Monitoring) -> Result<()> {
-        let (turn, memory) = self.store.monitor_memory::<Memory>().await?;
-        let overview = self.store.overview().await?;
-        self.end_drained_streams(&overview).await?;
-        let is_due = memory.is_due(overview.now, settings.interval);
-        let seen = |view: View<'_>| Seen {
-            id: view.stream.id.clone(),
-            name: view.stream.name(),
-            source: view.source.source.clone(),
-            state: view.state(),
-            apply_state: view.apply_state(),
-            cause: view
-                .fault()
-                .map(|fault| fault.to_string())
-                .or(view.waiting_for().map(|what| format!("waiting for {what}"))),
-            lag_seconds: view.lag_seconds(),
-            backlog_bytes: view.backlog_bytes(),
-            totals: view.apply.report.totals,
-        };
-        let streams = overview.plan.streams.iter().filter(|stream| !stream.ending);
-        let sight = Sight {
-            now: overview.now,
-            streams: streams.map(|stream| seen(View::new(&overview, stream))).collect(),
-            sources: self.sources(&overview).await?,
-            conflicts: if is_due { Some(self.store.recent_conflicts(CONFLICT_WINDOW).await?) } else { None },
-        };
-        set_gauges(readings(&sight));
-        let (next, mut round) = memory.after(&sight, is_due, &settings.thresholds);
-        round.calls.retain(|_| settings.webhook.is_some());
-        if next != memory {
-            self.store.record_round(turn, &next, &round).await?;
-        }
-        Ok(())
+async fn sample_streams(control: &Control, settings: &Monitoring) -> Result<()> {
+    let (turn, memory) = control.store.monitor_memory::<Memory>().await?;
+    let overview = control.store.overview().await?;
+    end_drained_streams(control, &overview).await?;
+    let is_due = memory.is_due(overview.now, settings.interval);
+    let observe = |view: View<'_>| ObservedStream {
+        id: view.stream.id.clone(),
+        name: view.stream.name(),
+        source: view.source.source.clone(),
+        state: view.state(),
+        apply_state: view.apply_state(),
+        cause: view
+            .fault()
+            .map(|fault| fault.to_string())
+            .or(view.waiting_for().map(|what| format!("waiting for {what}"))),
+        lag_seconds: view.lag_seconds(),
+        backlog_bytes: view.backlog_bytes(),
+        totals: view.apply.report.totals,
+    };
+    let streams = overview.plan.streams.iter().filter(|stream| !stream.ending);
+    let observation = Observation {
+        now: overview.now,
+        streams: streams.map(|stream| observe(View::new(&overview, stream))).collect(),
+        sources: source_statuses(control, &overview).await?,
+        conflicts: if is_due { Some(control.store.recent_conflicts(CONFLICT_WINDOW).await?) } else { None },
+    };
+    set_gauges(readings(&observation));
+    let (next, mut round) = memory.after(&observation, is_due, &settings.thresholds);
+    round.calls.retain(|_| settings.webhook.is_some());
+    if next != memory {
+        control.store.record_round(turn, &next, &round).await?;
     }
+    Ok(())
+}
 
-    /// Several controls may run this at once.
-    pub(crate) async fn monitor(self, settings: Monitoring) -> Infallible {
-        // Gauges that stood still would say that all is well.
-        let look = async || self.look(&settings).await.inspect_err(|_| set_gauges(Vec::new()));
-        let prune_every = (settings.keep / 4).clamp(LOOK_EVERY, Duration::from_secs(60));
-        let call = async || match &settings.webhook {
-            Some(webhook) => webhook.call_all(&self.store).await,
-            None => std::future::pending().await,
-        };
-        tokio::select! {
-            never = repeat(LOOK_EVERY, look) => never,
-            never = repeat(LOOK_EVERY / 2, call) => never,
-            never = repeat(prune_every, || self.store.prune(settings.keep)) => never,
-        }
+/// Several controls may run this at once.
+pub(crate) async fn run_monitor(control: Control, settings: Monitoring) -> Infallible {
+    // Stale gauges would say that all is well.
+    let poll = async || sample_streams(&control, &settings).await.inspect_err(|_| set_gauges(Vec::new()));
+    let prune_every = (settings.keep / 4).clamp(POLL_INTERVAL, Duration::from_secs(60));
+    let call = async || match &settings.webhook {
+        Some(webhook) => webhook.call_all(&control.store).await,
+        None => std::future::pending().await,
+    };
+    tokio::select! {
+        never = repeat(POLL_INTERVAL, poll) => never,
+        never = repeat(POLL_INTERVAL / 2, call) => never,
+        never = repeat(prune_every, || control.store.prune(settings.keep)) => never,
     }
 }

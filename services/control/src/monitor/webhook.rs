@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use millrace_model::{Fault, Result, Secrets, definitions::Secret};
+use millrace_model::{Fault, FaultCode, Result, Secret, Secrets};
 use millrace_store::Store;
 use serde_json::Value as Json;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Webhook {
     url: Secret,
@@ -16,15 +16,20 @@ pub struct Webhook {
 
 impl Webhook {
     pub fn new(url: Secret, secrets: Arc<dyn Secrets>) -> Result<Self> {
-        let http = reqwest::Client::builder().timeout(PATIENCE).redirect(reqwest::redirect::Policy::none());
-        let webhook = Self { url, secrets, http: http.build().map_err(Fault::passing)? };
+        let http = reqwest::Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none());
+        let webhook = Self { url, secrets, http: http.build().map_err(Fault::interrupted)? };
         webhook.url().map(|_| webhook)
     }
 
     fn url(&self) -> Result<reqwest::Url> {
         let url = reqwest::Url::parse(self.url.resolve(&*self.secrets)?.trim()).ok();
-        let wrong =
-            || Fault::setup("it is not an http:// or https:// URL", "Write one, or ${secret:NAME} for all of it.");
+        let wrong = || {
+            Fault::new(
+                FaultCode::InvalidUrl,
+                "it is not an http:// or https:// URL",
+                "Write one, or ${secret:NAME} for all of it.",
+            )
+        };
         url.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(wrong)
     }
 
@@ -32,14 +37,17 @@ impl Webhook {
         let status = self.http.post(self.url()?).json(body).send().await.map_err(|error| {
             let error = error.without_url();
             let cause = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
-            Fault::passing(cause.unwrap_or(&error))
+            FaultCode::WebhookFailed.fault(cause.unwrap_or(&error))
         });
         let status = status?.status();
-        status.is_success().then_some(()).ok_or_else(|| Fault::passing(format!("it answers {status}")))
+        if !status.is_success() {
+            return Err(FaultCode::WebhookFailed.fault(format!("it answers {status}")));
+        }
+        Ok(())
     }
 
     pub(super) async fn call_all(&self, store: &Store) -> Result<()> {
-        while let Some((id, mut body)) = store.take_call(PATIENCE + PATIENCE / 2).await? {
+        while let Some((id, mut body)) = store.take_call(TIMEOUT + TIMEOUT / 2).await? {
             body["id"] = id.into();
             let outcome = self.post(&body).await;
             if let Err(fault) = &outcome {

@@ -1,4 +1,4 @@
-//! What stands in a switchover's way. No I/O.
+//! What blocks a switchover. No I/O.
 
 use millrace_model::{
     Code, Fault, Finding, TableRef,
@@ -7,25 +7,25 @@ use millrace_model::{
 
 use crate::{status::View, verdict::Verdict};
 
-/// The stream's verdict is fit to switch over on once this has ended.
+/// Once this comparison has ended, a switchover can rely on the stream's verdict.
 pub(crate) fn readiness(marker: u64) -> Comparison {
     Comparison { scope: Scope::Readiness, marker, ..Comparison::default() }
 }
 
 /// No rule is ever bound to an unlogged table, so its rows could only be copied as they are.
 fn can_copy(view: &View<'_>, table: &TableRef) -> bool {
-    let shaping = &view.stream.shaping;
-    !shaping.holds_new_objects() && !shaping.shapes_all() && !shaping.touches_table(table)
+    let row_rules = &view.stream.row_rules;
+    !row_rules.holds_new_objects() && !row_rules.transforms_all() && !row_rules.touches_table(table)
 }
 
 /// The copying of the unlogged tables' rows, if there is anything to copy.
 pub(crate) fn unlogged_copy(view: &View<'_>) -> Option<Comparison> {
     let verdict = Verdict::of(view);
     let unlogged: Vec<TableRef> =
-        verdict.unlogged().map(|(_, table)| table).filter(|it| can_copy(view, it)).cloned().collect();
+        verdict.unlogged().map(|(_, table)| table).filter(|table| can_copy(view, table)).cloned().collect();
     (!unlogged.is_empty()).then(|| Comparison {
         scope: Scope::Unlogged,
-        mends: true,
+        repairs: true,
         unlogged,
         ..Comparison::default()
     })
@@ -47,7 +47,7 @@ pub(crate) fn obstacles(view: &View<'_>, failure: Option<&Fault>) -> Vec<Finding
     verdict.gaps().chain(altered).cloned().chain(uncopied).chain(failure).collect()
 }
 
-/// As a job shows them.
+/// The obstacles as a job shows them.
 pub(crate) fn listed(obstacles: &[Finding]) -> String {
     obstacles.iter().map(|finding| format!("\n{}", finding.line())).collect()
 }

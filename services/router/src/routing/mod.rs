@@ -9,8 +9,8 @@ mod routes;
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use millrace_model::{Change, Cursor, Header, Id, Route, Signal, TableRef, definitions::AuditLevel};
-use millrace_rules::slice::{Shelf, Slicer};
+use millrace_model::{Change, Cursor, Header, Id, Route, Signal, TableRef, settings::AuditLevel};
+use millrace_rules::slice::{JoinStore, Slicer};
 use millrace_wire::{Event, Framer, Item, Piece};
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
@@ -19,15 +19,15 @@ use crate::{
     audit::Routed,
     output::{Numbered, Output, Recipient},
     peers::{Echoes, Seen},
-    shaping::Shaper,
-    slicing::keeping,
+    row_rules::Transformer,
+    slicing::join_state,
 };
 
-/// In bytes of log.
+/// The smallest size of a transaction, in bytes of log.
 const SMALLEST_TRANSACTION: u64 = 32;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Checkpoint {
+pub struct RouterCheckpoint {
     pub cursor: Cursor,
     pub streams: BTreeMap<Id, Numbered>,
     #[serde(default)]
@@ -36,14 +36,14 @@ pub struct Checkpoint {
 
 /// A route at work.
 struct Lane {
-    /// Among the outputs.
+    /// The indexes of the route's streams among the outputs.
     indexes: Vec<usize>,
-    shaper: Shaper,
+    transformer: Transformer,
     slicer: Option<Slicer>,
     /// The tables that the open transaction has had loaded again, and those whose `subscribe_by` has failed in it.
     stale: Vec<u32>,
     failed: Vec<u32>,
-    /// Those that take applications' messages, and the prefixes that they take.
+    /// The outputs that take applications' messages, and the prefixes that they take.
     listeners: Vec<usize>,
     prefixes: Option<Vec<WildMatch>>,
     is_group: bool,
@@ -56,7 +56,7 @@ pub struct Routing {
     pub routes_version: u64,
     /// For the audit log, before the outputs' frames are written.
     pub routed: Vec<Routed>,
-    /// The keepings that have ended, until a checkpoint has that.
+    /// The join states that have ended, until a checkpoint has that.
     pub retired: Vec<i64>,
     /// What the outputs have been given since this was last taken.
     pub bytes: u64,
@@ -76,7 +76,7 @@ impl Routing {
     /// Routes to `streams` alone: any other that a signal names has been removed.
     pub fn new(
         epoch: u64,
-        checkpoint: &Checkpoint,
+        checkpoint: &RouterCheckpoint,
         routes: Vec<Route>,
         streams: impl Iterator<Item = Recipient>,
     ) -> Self {
@@ -103,34 +103,38 @@ impl Routing {
     }
 
     /// Holds once every output's sealed frames are durable.
-    pub fn checkpoint(&self) -> Checkpoint {
+    pub fn checkpoint(&self) -> RouterCheckpoint {
         let numbered = |output: &Output| (output.recipient.id.clone(), output.last());
-        Checkpoint {
+        RouterCheckpoint {
             cursor: self.cursor,
             streams: self.outputs.iter().map(numbered).collect(),
             seen: self.echoes.seen.clone(),
         }
     }
 
-    pub fn keeps_rows(&self) -> bool {
-        self.routes.iter().any(|route| keeping(route).is_some())
+    pub fn has_join_state(&self) -> bool {
+        self.routes.iter().any(|route| join_state(route).is_some())
     }
 
-    /// Asks the shelf for the rows that a change is likely to need.
-    pub fn foresee(&mut self, change: &Change<'_>, shelf: &mut dyn Shelf) {
-        self.lanes.iter_mut().filter_map(|lane| lane.slicer.as_mut()).for_each(|slicer| slicer.foresee(change, shelf));
+    /// Asks the join store for the rows that a change is likely to need.
+    pub fn foresee(&mut self, change: &Change<'_>, joins: &mut dyn JoinStore) {
+        for slicer in self.lanes.iter_mut().filter_map(|lane| lane.slicer.as_mut()) {
+            slicer.foresee(change, joins);
+        }
     }
 
-    /// With [`Event::Abandon`], the caller takes back what the transaction has put on the shelf.
-    pub fn take_in(&mut self, event: &Event, shelf: &mut dyn Shelf) {
+    /// With [`Event::Abandon`], the caller takes back what the transaction has put in the join store.
+    pub fn take_in(&mut self, event: &Event, joins: &mut dyn JoinStore) {
         match event {
-            Event::Piece(piece) => self.route(piece, shelf),
+            Event::Piece(piece) => self.route(piece, joins),
             Event::Abandon => {
                 self.retired.clear();
                 self.next_routes = None;
                 self.echoes.abandon();
                 self.set_routes(self.routes.clone());
-                self.open.drain(..).for_each(|index| self.outputs[index].framer.abandon());
+                for index in self.open.drain(..) {
+                    self.outputs[index].framer.abandon();
+                }
             }
             Event::Progress(cursor) => self.cursor = *cursor,
             Event::Gap { after, resume } => {
@@ -138,30 +142,34 @@ impl Routing {
                 let why = format!("the source's log queue has lost what lay between {after} and {}", resume.at);
                 // After the store is restored, a stream may have had what is missing here.
                 let start = if after.incarnation == resume.at.incarnation { after.lsn.0 } else { 0 };
-                self.outputs
-                    .iter_mut()
-                    .for_each(|own| own.reserved += (resume.at.lsn.0 - start) / SMALLEST_TRANSACTION);
+                for output in &mut self.outputs {
+                    output.reserved += (resume.at.lsn.0 - start) / SMALLEST_TRANSACTION;
+                }
                 // Routes may have been lost too, so every stream is told.
-                (0..self.outputs.len()).for_each(|index| self.signal(index, header, &Signal::Break(why.clone())));
+                for index in 0..self.outputs.len() {
+                    self.signal(index, header, &Signal::Break(why.clone()));
+                }
                 self.renew_all(header);
                 self.commit(header, *resume);
             }
         }
     }
 
-    fn route(&mut self, piece: &Piece, shelf: &mut dyn Shelf) {
+    fn route(&mut self, piece: &Piece, joins: &mut dyn JoinStore) {
         let header = piece.header;
         for item in piece.items() {
             match item {
                 Item::Change(change) if let Some((prefix, _)) = change.message() => {
                     self.route_message(prefix, &change, header)
                 }
-                Item::Change(change) => self.route_change(&change, header, shelf),
+                Item::Change(change) => self.route_change(&change, header, joins),
                 Item::Signal(Signal::Routes(routes)) => self.take_routes(routes, header),
                 Item::Signal(Signal::Filled(id)) => {
                     let routes = self.next_routes.get_or_insert_with(|| self.routes.clone());
-                    let all = routes.iter_mut().filter_map(|route| route.slicing.as_mut()?.keeping.as_mut());
-                    all.for_each(|keeping| keeping.is_filled |= keeping.id == id);
+                    for join_state in routes.iter_mut().filter_map(|route| route.slicing.as_mut()?.join_state.as_mut())
+                    {
+                        join_state.is_filled |= join_state.id == id;
+                    }
                 }
                 Item::Signal(Signal::Upload(stream, uploaded)) => {
                     let indexes = self.indexes(std::slice::from_ref(&stream));
@@ -172,12 +180,16 @@ impl Routing {
                 Item::Signal(Signal::Echo(echo)) => self.echoes.echo = Some(echo),
                 Item::Signal(Signal::Seeded) => {
                     let routes = self.next_routes.get_or_insert_with(|| self.routes.clone());
-                    routes.iter_mut().for_each(|route| route.is_unseeded = false);
+                    for route in routes {
+                        route.is_unseeded = false;
+                    }
                 }
                 Item::Signal(signal @ (Signal::Settled(_) | Signal::Loaded(_))) => {
                     let indexes: Vec<usize> =
                         self.lanes.iter().filter(|lane| lane.is_group).flat_map(|lane| lane.indexes.clone()).collect();
-                    indexes.into_iter().for_each(|index| self.signal(index, header, &signal));
+                    for index in indexes {
+                        self.signal(index, header, &signal);
+                    }
                 }
                 Item::Signal(Signal::Refill(table)) => {
                     let lanes = self.by_table.get(&table).into_iter().flatten();
@@ -205,7 +217,9 @@ impl Routing {
         if piece.last {
             self.commit(header, piece.resume);
         }
-        self.open.iter().for_each(|index| self.outputs[*index].keep_to_cap());
+        for &index in &self.open {
+            self.outputs[index].keep_to_cap();
+        }
     }
 
     /// For a signal that changes a destination, and so takes a number.
@@ -216,7 +230,9 @@ impl Routing {
     }
 
     fn signal_route(&mut self, route: &Route, header: Header, signal: &Signal) {
-        self.indexes(&route.streams).into_iter().for_each(|index| self.signal(index, header, signal));
+        for index in self.indexes(&route.streams) {
+            self.signal(index, header, signal);
+        }
     }
 
     fn signal(&mut self, index: usize, header: Header, signal: &Signal) {
@@ -227,7 +243,9 @@ impl Routing {
         self.flush_lanes(header);
         self.note_routed(header);
         self.echoes.commit();
-        self.open.drain(..).for_each(|index| self.outputs[index].commit(header));
+        for index in self.open.drain(..) {
+            self.outputs[index].commit(header);
+        }
         if let Some(routes) = self.next_routes.take() {
             self.set_routes(routes);
         }
@@ -236,7 +254,8 @@ impl Routing {
 
     fn note_routed(&mut self, header: Header) {
         for (lane, route) in self.lanes.iter_mut().zip(&self.routes) {
-            let (tally, level) = (std::mem::take(&mut lane.shaper.tally), route.shaping.audit);
+            let tally = std::mem::take(&mut lane.transformer.tally);
+            let level = route.row_rules.audit;
             if level > AuditLevel::Off {
                 let number = |index: &usize| Some((*index, self.outputs[*index].open_number()?));
                 let assigned = lane.indexes.iter().filter_map(number).collect();
@@ -269,14 +288,16 @@ fn reach<'o>(
 mod tests {
     use std::sync::Arc;
 
-    use millrace_model::{Change, Lsn, Op, Position, Shape, TableName, TableRef, definitions::Size};
+    use millrace_model::{Change, Lsn, Op, Position, RowSchema, TableName, TableRef, settings::Size};
     use millrace_wire::Reader;
 
     use super::*;
 
     fn events(messages: impl Iterator<Item = Vec<u8>>) -> Vec<Event> {
         let mut reader = Reader::new(Cursor::default());
-        messages.zip(0..).for_each(|(message, offset)| reader.push(offset, &message).unwrap());
+        for (message, offset) in messages.zip(0..) {
+            reader.push(offset, &message).unwrap();
+        }
         std::iter::from_fn(|| reader.pop()).collect()
     }
 
@@ -296,7 +317,7 @@ mod tests {
         let mut framer = Framer::new(1, Position::default());
         for (lsn, table) in (1..).zip([0, 1, 2, 3, 0, 1]) {
             framer.begin(Header { position: Position::new(1, Lsn(lsn)), ..Header::default() });
-            let shape = Arc::new(Shape {
+            let schema = Arc::new(RowSchema {
                 table,
                 name: name.clone(),
                 full_identity: false,
@@ -308,7 +329,7 @@ mod tests {
                 (0, _) => framer.signal(&Signal::Routes(vec![route(&ids[0], &[1]), route(&ids[1], &[1, 2])])),
                 _ => framer.change(&Change {
                     lsn: Default::default(),
-                    shape: &shape,
+                    schema: &schema,
                     op: Op::Truncate,
                     old: None,
                     new: None,
@@ -325,11 +346,17 @@ mod tests {
         let ids = [Id::random(), Id::random()];
         let log = log(&ids);
         for (saved_at, crashed_at) in (0..=log.len()).flat_map(|crash| (0..=crash).map(move |saved| (saved, crash))) {
-            let mut first = Routing::new(1, &Checkpoint::default(), vec![], ids.iter().map(recipient));
-            log[..saved_at].iter().for_each(|event| first.take_in(event, &mut BTreeMap::new()));
+            let mut first = Routing::new(1, &RouterCheckpoint::default(), vec![], ids.iter().map(recipient));
+            for event in &log[..saved_at] {
+                first.take_in(event, &mut BTreeMap::new());
+            }
             let mut second = Routing::new(2, &first.checkpoint(), first.routes.clone(), ids.iter().map(recipient));
-            log[saved_at..crashed_at].iter().for_each(|event| first.take_in(event, &mut BTreeMap::new()));
-            log[saved_at..].iter().for_each(|event| second.take_in(event, &mut BTreeMap::new()));
+            for event in &log[saved_at..crashed_at] {
+                first.take_in(event, &mut BTreeMap::new());
+            }
+            for event in &log[saved_at..] {
+                second.take_in(event, &mut BTreeMap::new());
+            }
             let numbers = [0, 1].map(|index| {
                 let frames = [&mut first, &mut second].map(|routing| routing.outputs[index].take_sealed());
                 let number = |event| match event {

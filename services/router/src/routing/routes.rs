@@ -8,8 +8,8 @@ use wildmatch::WildMatch;
 
 use super::{Lane, Routing, reach};
 use crate::{
-    shaping::{Followed, Shaper, carry_bindings, failure, follow},
-    slicing::{Occasion, keeping, masker, renew, resubscribed, slicer},
+    row_rules::{Followed, Transformer, carry_bindings, failure, follow},
+    slicing::{Occasion, join_state, masker, renew, resubscribed, slicer},
 };
 
 impl Routing {
@@ -22,37 +22,48 @@ impl Routing {
             match (route.pending, earlier) {
                 (true, None) => route.tables.clear(),
                 (true, Some(earlier)) => {
-                    let Route { tables, shaping, slicing, holding, selection, .. } = earlier.clone();
-                    (route.tables, route.shaping, route.slicing) = (tables, shaping, slicing);
+                    let Route { tables, row_rules, slicing, holding, selection, .. } = earlier.clone();
+                    route.tables = tables;
+                    route.row_rules = row_rules;
+                    route.slicing = slicing;
                     // What a wider selection brings must not count as new later.
-                    if holding.has_baseline && route.shaping.holds_new_objects() {
+                    if holding.has_baseline && route.row_rules.holds_new_objects() {
                         route.selection = selection;
                     }
                     route.holding = holding;
                 }
                 (false, _) => {
-                    // Its streams may all be new, and a mask must still outlast a rename.
+                    // The route's streams may all be new, and a mask must still outlast a rename.
                     let earlier = earlier.or(before.iter().find(|old| old.subscription == route.subscription));
                     if let Some(earlier) = earlier {
                         carry_bindings(route, earlier);
                     }
-                    route.holding.has_baseline = route.shaping.holds_new_objects();
+                    route.holding.has_baseline = route.row_rules.holds_new_objects();
                     sort_out_held(route);
                     self.signal_route(route, header, &Signal::Tables(route.tables.clone()));
-                    route.slicing.iter_mut().for_each(|own| own.keeping = earlier.and_then(keeping).cloned());
+                    if let Some(slicing) = &mut route.slicing {
+                        slicing.join_state = earlier.and_then(join_state).cloned();
+                    }
                     let joined = renew(route, Occasion::Routes, header.position, &self.outputs);
-                    joined.into_iter().for_each(|joined| self.signal_route(route, header, &Signal::Reload(joined)));
-                    let sliced =
-                        route.tables.iter().filter(|own| own.rule().is_some_and(|it| it.subscribe_by.is_some()));
+                    if let Some(joined) = joined {
+                        self.signal_route(route, header, &Signal::Reload(joined));
+                    }
+                    let sliced = route
+                        .tables
+                        .iter()
+                        .filter(|table| table.rule().is_some_and(|rule| rule.subscribe_by.is_some()));
                     let reload = Signal::Reload(sliced.map(|table| table.id).collect());
                     let streams = earlier.map(|earlier| resubscribed(route, earlier)).unwrap_or_default();
-                    self.indexes(&streams).into_iter().for_each(|index| self.signal(index, header, &reload));
+                    for index in self.indexes(&streams) {
+                        self.signal(index, header, &reload);
+                    }
                 }
             }
         }
-        let goes_on = |id: &i64| routes.iter().filter_map(keeping).any(|own| own.id == *id);
-        self.retired.extend(before.iter().filter_map(keeping).map(|own| own.id).filter(|id| !goes_on(id)));
-        (self.routes, self.next_routes) = (before, Some(routes));
+        let goes_on = |id: &i64| routes.iter().filter_map(join_state).any(|state| state.id == *id);
+        self.retired.extend(before.iter().filter_map(join_state).map(|state| state.id).filter(|id| !goes_on(id)));
+        self.routes = before;
+        self.next_routes = Some(routes);
     }
 
     /// Rows that follow in the same transaction go by the tables as it leaves them.
@@ -74,12 +85,16 @@ impl Routing {
             }
             let Followed { mut projected, mut failures, unannounced } = follow(route, change);
             let touched: BTreeSet<u32> = touched.iter().chain(&unannounced).copied().collect();
-            let misfits = |lane: &Lane| -> BTreeMap<u32, String> {
-                lane.slicer.iter().flat_map(|own| own.plans().misfits()).map(|(id, why)| (id, why.clone())).collect()
+            let invalid_rules = |lane: &Lane| -> BTreeMap<u32, String> {
+                lane.slicer
+                    .iter()
+                    .flat_map(|slicer| slicer.plans().invalid_rules())
+                    .map(|(id, why)| (id, why.clone()))
+                    .collect()
             };
-            let had = misfits(&self.lanes[lane]);
+            let had = invalid_rules(&self.lanes[lane]);
             let joined = self.reslice(lane, route, Occasion::Schema(change), header);
-            let broken = misfits(&self.lanes[lane]);
+            let broken = invalid_rules(&self.lanes[lane]);
             let newly = route.tables.iter().filter(|table| !had.contains_key(&table.id));
             failures.extend(newly.filter_map(|table| Some(failure(table, broken.get(&table.id)?))));
             projected.rewritten.retain(|id| !(is_group && change.recast.contains(id)));
@@ -87,13 +102,15 @@ impl Routing {
             projected.echo = self.echoes.echo.filter(|_| is_group);
             // Members only put it on record.
             let is_numbered = !(is_group && (projected.echo.is_some() || projected.is_local));
-            touched
-                .iter()
-                .for_each(|id| _ = self.by_table.get_mut(id).map(|takers| takers.retain(|(taker, _)| *taker != lane)));
+            for id in &touched {
+                if let Some(takers) = self.by_table.get_mut(id) {
+                    takers.retain(|(taker, _)| *taker != lane);
+                }
+            }
             for table in route.tables.iter().filter(|table| touched.contains(&table.id)) {
                 self.by_table.entry(table.id).or_default().push((lane, table.clone()));
             }
-            self.lanes[lane].shaper.forget();
+            self.lanes[lane].transformer.forget();
             let indexes = self.lanes[lane].indexes.clone();
             for signal in failures
                 .into_iter()
@@ -117,7 +134,7 @@ impl Routing {
             if route.tables.iter().all(|table| !tables.contains(&table.id)) {
                 continue;
             }
-            let signal = if keeping(route).is_some() {
+            let signal = if join_state(route).is_some() {
                 self.reslice(lane, route, Occasion::Loss, header);
                 Signal::Break(why.clone())
             } else {
@@ -128,7 +145,7 @@ impl Routing {
         self.next_routes = Some(routes);
     }
 
-    /// For a log that lacks changes.
+    /// Starts every route's join state anew, for a log that lacks changes.
     pub(super) fn renew_all(&mut self, header: Header) {
         let mut routes = self.next_routes.take().unwrap_or_else(|| self.routes.clone());
         for (lane, route) in routes.iter_mut().enumerate().take(self.lanes.len()) {
@@ -145,9 +162,9 @@ impl Routing {
         occasion: Occasion<'_>,
         header: Header,
     ) -> Vec<u32> {
-        let earlier = keeping(route).map(|own| own.id);
+        let earlier = join_state(route).map(|state| state.id);
         let joined = renew(route, occasion, header.position, &self.outputs);
-        self.retired.extend(earlier.filter(|id| keeping(route).is_none_or(|own| own.id != *id)));
+        self.retired.extend(earlier.filter(|id| join_state(route).is_none_or(|state| state.id != *id)));
         self.lanes[lane].slicer = slicer(route, &self.outputs);
         joined.unwrap_or_default()
     }
@@ -158,13 +175,15 @@ impl Routing {
         for (lane, route) in routes.iter().enumerate() {
             let indexes = self.indexes(&route.streams);
             let masker = masker(route, &self.outputs).cloned();
-            let prefixes = route.shaping.messages.as_ref().map(|all| all.iter().map(|it| WildMatch::new(it)).collect());
+            let prefixes =
+                route.row_rules.messages.as_ref().map(|all| all.iter().map(|prefix| WildMatch::new(prefix)).collect());
             let listeners = self.indexes(&route.listeners);
-            let is_group = route.shaping.membership.is_some();
-            let (shaper, slicer) = (Shaper::new(route, masker), slicer(route, &self.outputs));
+            let is_group = route.row_rules.membership.is_some();
+            let transformer = Transformer::new(route, masker);
+            let slicer = slicer(route, &self.outputs);
             self.lanes.push(Lane {
                 indexes,
-                shaper,
+                transformer,
                 slicer,
                 stale: Vec::new(),
                 failed: Vec::new(),
@@ -172,11 +191,11 @@ impl Routing {
                 prefixes,
                 is_group,
             });
-            route
-                .tables
-                .iter()
-                .filter(|_| !has_left(route))
-                .for_each(|table| self.by_table.entry(table.id).or_default().push((lane, table.clone())));
+            if !has_left(route) {
+                for table in &route.tables {
+                    self.by_table.entry(table.id).or_default().push((lane, table.clone()));
+                }
+            }
         }
         self.routes_version += u64::from(self.routes != routes);
         self.routes = routes;
@@ -185,5 +204,5 @@ impl Routing {
 
 /// All streams from a member that leaves its group end at one position.
 fn has_left(route: &Route) -> bool {
-    route.shaping.membership.as_ref().is_some_and(|own| own.leaves_at.is_some())
+    route.row_rules.membership.as_ref().is_some_and(|membership| membership.leaves_at.is_some())
 }

@@ -1,0 +1,94 @@
+//! Writes changes by the fast path where it can, with the exact path behind it.
+
+use bytes::{BufMut, BytesMut};
+use futures_util::future::join;
+use millrace_batch::runs::{Run, runs};
+use millrace_connector::{ResolvedConflict, WriteError, at_offset};
+use millrace_model::{Change, Fault, FaultCode, Op, Result, settings::OnConflict};
+use millrace_postgres_client::{DbError, INSUFFICIENT_PRIVILEGE, UNSUPPORTED};
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
+
+use crate::{copy::empty, plans::Writer, schema::not_kept};
+
+/// A parameter that is already in its type's binary form.
+#[derive(Debug)]
+pub struct Raw<'a>(pub Option<&'a [u8]>);
+
+impl ToSql for Raw<'_> {
+    fn to_sql(&self, _: &Type, out: &mut BytesMut) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.put_slice(self.0.unwrap_or_default());
+        Ok(if self.0.is_some() { IsNull::No } else { IsNull::Yes })
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
+
+/// Whether the destination objects to the rows themselves, rather than to the role or the moment.
+pub(super) fn objects_to_rows(error: &DbError) -> bool {
+    !error.is_transient() && !error.is(INSUFFICIENT_PRIVILEGE) && !error.is(UNSUPPORTED)
+}
+
+pub fn rejection(error: &DbError, doing: &str) -> Fault {
+    if objects_to_rows(error) {
+        error.as_fault(
+            FaultCode::WriteRefused,
+            format!("the destination refused to {doing}"),
+            "Correct the constraint, trigger or column that this error names at the destination.",
+        )
+    } else {
+        error.fault(&format!("{doing} at the destination"), "Make the destination's table match the source's.")
+    }
+}
+
+impl Writer {
+    pub async fn write_changes(
+        &mut self,
+        changes: &[Change<'_>],
+        on_conflict: OnConflict,
+    ) -> Result<Vec<ResolvedConflict>, Box<WriteError>> {
+        let mut settled = Vec::new();
+        for run in runs(changes) {
+            settled.extend(at_offset(self.write_run(&run, on_conflict).await, run.start)?);
+        }
+        Ok(settled)
+    }
+
+    async fn write_run(
+        &mut self,
+        run: &Run<'_, '_>,
+        on_conflict: OnConflict,
+    ) -> Result<Vec<ResolvedConflict>, Box<WriteError>> {
+        let Run { changes, tables, .. } = run;
+        self.plan(tables).await?;
+        if changes[0].op == Op::Truncate {
+            self.connection.begin().await?;
+            let truncated =
+                tables.iter().map(|table| (table.schema.table, self.plans[&table.schema.table].plan.table.clone()));
+            let emptied = not_kept(&self.connection, truncated.collect()).await?;
+            if !emptied.is_empty() {
+                empty(&self.connection, &emptied.iter().collect::<Vec<_>>()).await?;
+            }
+            return Ok(Vec::new());
+        }
+        let before_exact = match self.reduce(run) {
+            None => self.connection.opening(),
+            Some(nets) => {
+                let attempt = self.connection.attempt();
+                if self.write_fast(&attempt.open, &nets, tables).await? {
+                    return Ok(Vec::new());
+                }
+                attempt.undo
+            }
+        };
+        let (steered, plans_hold) = join(self.connection.steer(&before_exact), self.plans_hold(tables)).await;
+        steered?;
+        if !plans_hold? {
+            self.plan_anew(tables).await?;
+        }
+        self.write_exact(changes, on_conflict).await
+    }
+}

@@ -1,0 +1,231 @@
+//! The source as of one position in its WAL.
+
+mod digests;
+mod scanner;
+mod watchdog;
+
+use std::sync::{Arc, atomic::Ordering};
+
+use async_trait::async_trait;
+use digests::Digests;
+use futures_util::future::{BoxFuture, try_join_all};
+use millrace_connector::{ObjectSnapshot, Purpose, Scanner, Snapshot, SnapshotRequest, SnapshotTable};
+use millrace_model::{
+    Fault, FaultCode, Lsn, Position, Result, Selection, Signal, TableName,
+    compare::{Ask, Digest, SourceSchema},
+    schema::{Description, SequenceValues},
+};
+use millrace_postgres_catalog::{
+    describe::MEANING,
+    extension::{enclosed, users_rows},
+};
+use millrace_postgres_client::{Explain, rows, run, sql::oids};
+use scanner::{PostgresScanner, ScanSettings, UNLOCK, join_snapshot};
+use serde::Deserialize;
+use serde_json::Value as Json;
+use watchdog::Backends;
+
+use crate::{
+    Shared,
+    log::behind_open_transactions,
+    risks::{database_facts, read_access},
+    schema::{has_triggers, sample_sequences, schema_fingerprint},
+    session::SourceSession,
+};
+
+/// A transaction that sees exactly what was committed up to `position`.
+pub(crate) struct PostgresSnapshot {
+    shared: Arc<Shared>,
+    session: SourceSession,
+    position: Position,
+    /// The exported name, by which other sessions can share the snapshot for as long as it lasts.
+    name: String,
+    backends: Backends,
+    annex: Option<Json>,
+    scan_settings: ScanSettings,
+    /// For a comparison of objects: the fingerprint of the schema that the stream has had by the snapshot.
+    announced_fingerprint: Option<String>,
+    /// The values that were signalled just before the snapshot, and just after it.
+    sequences: [SequenceValues; 2],
+    digests: Digests,
+}
+
+/// The signal brings even an idle stream beyond a snapshot.
+async fn signal_sequences(shared: &Shared, session: &mut SourceSession) -> Result<SequenceValues> {
+    let _sampling = shared.sampling.lock().await;
+    let (values, _) = sample_sequences(session).await?;
+    session.signal(&Signal::Sequences(values.clone())).await.map(|()| values)
+}
+
+/// Has `session` join a new snapshot, and returns its position and a name that lasts as long as the session. It waits
+/// for the transactions that are writing now.
+async fn export(session: &mut SourceSession, slot: &str) -> Result<(Lsn, String)> {
+    const DOING: &str = "open the load's snapshot";
+    let mut replication = session.replication().await?;
+    let exported = replication.export_snapshot(slot).await?;
+    run(&mut session.connection, &join_snapshot(&exported.name)).await.doing(DOING)?;
+    let name = session.scalar("SELECT pg_export_snapshot(); SAVEPOINT unlocked", DOING).await?;
+    replication.release(slot).await?;
+    Ok((exported.lsn, name))
+}
+
+impl PostgresSnapshot {
+    pub(crate) async fn take(shared: Arc<Shared>, request: SnapshotRequest<'_>, attempt: u64) -> Result<Self> {
+        let Shared { context, sessions, .. } = &*shared;
+        let mut session = sessions.take().await?;
+        let mut announced_fingerprint = None;
+        let mut sequences = <[SequenceValues; 2]>::default();
+        // By the snapshot, the stream is to have had what the log does not bring by itself.
+        if matches!(request.purpose, Purpose::Comparison(ask) if ask.with_schema) {
+            announced_fingerprint = Some(shared.drift.reconcile(context, &mut session).await?);
+            sequences[0] = signal_sequences(&shared, &mut session).await?;
+        }
+        let spare_slot = shared.spare_slot.lock().await;
+        let slot = format!("{}_{attempt}", context.objects);
+        let (lsn, name) = behind_open_transactions(context, export(&mut session, &slot)).await?;
+        drop(spare_slot);
+        if !matches!(request.purpose, Purpose::JoinState) {
+            let mut other = sessions.take().await?;
+            sequences[1] = signal_sequences(&shared, &mut other).await?;
+            sessions.put_back(other);
+        }
+
+        let mut annex = None;
+        let mut scan_settings = ScanSettings::default();
+        for extension in &shared.extensions {
+            if let Some(added) = extension.after_snapshot(&mut session, request).await? {
+                scan_settings.extra_lines = Some((added.extra_lines, added.prefix));
+                annex = Some(added.annex);
+            }
+        }
+        let backends = Backends::default();
+        backends.add(session.scalar::<i64>("SELECT pg_backend_pid()", "open the load's snapshot").await? as i32);
+        let position = Position::new(shared.incarnation.load(Ordering::Relaxed), lsn);
+        Ok(Self {
+            shared,
+            session,
+            position,
+            name,
+            backends,
+            annex,
+            scan_settings,
+            announced_fingerprint,
+            sequences,
+            digests: Digests::default(),
+        })
+    }
+}
+
+#[async_trait]
+impl Snapshot for PostgresSnapshot {
+    fn position(&self) -> Position {
+        self.position
+    }
+
+    fn exported_name(&self) -> Option<String> {
+        Some(self.name.clone())
+    }
+
+    fn annex(&self) -> Option<Json> {
+        self.annex.clone()
+    }
+
+    fn until_revoked(&self) -> BoxFuture<'static, Fault> {
+        let watching = self.backends.clone().watch(self.shared.sessions.clone());
+        Box::pin(async {
+            let Err(fault) = watching.await;
+            fault
+        })
+    }
+
+    /// PostgreSQL's functions describe objects as they are now, so the description is exact only if the schema has not
+    /// changed since.
+    async fn describe(&mut self, selection: &Selection, carried: &[u32]) -> Result<Description> {
+        let connection = &mut self.session.connection;
+        // This session holds locks on many tables, so waiting for another could deadlock a migration.
+        run(connection, "SET LOCAL lock_timeout = '50ms'").await.doing("set up a session at the source")?;
+        let described = crate::schema::describe(connection, selection, carried).await;
+        let (description, fingerprint) = described
+            .map_err(|error| error.as_fault(FaultCode::ConcurrentDdl, "could not read the source's schema", ""))?;
+        run(connection, UNLOCK).await.doing("release locks at the source")?;
+
+        let mut session = self.shared.sessions.take().await?;
+        let now = schema_fingerprint(&mut session).await?;
+        let mut exact = now == fingerprint;
+        if let Some(announced) = &self.announced_fingerprint
+            && !has_triggers(&mut session).await?
+        {
+            exact &= now == *announced;
+        }
+        self.shared.sessions.put_back(session);
+        Ok(Description { exact, ..description })
+    }
+
+    /// Extensions' configuration tables come first, since reading the others' values may need their rows.
+    async fn tables(&mut self, ids: &[u32]) -> Result<Vec<SnapshotTable>> {
+        #[derive(Deserialize)]
+        struct Found {
+            #[serde(flatten)]
+            table: SnapshotTable,
+            users_rows: Option<String>,
+        }
+
+        let query = format!(
+            "SELECT c.oid::int8 AS id, json_build_object('schema', nspname, 'name', relname) AS name,
+                CASE relkind WHEN 'r' THEN coalesce(columns, '{{}}') END AS columns, coalesce(hashed_as, '{{}}') AS hashed_as,
+                coalesce(generated, '{{}}') AS generated, {} AS users_rows,
+                CASE WHEN is_generated THEN '{{}}' ELSE coalesce(key, '{{}}') END AS key,
+                CASE relkind WHEN 'r' THEN greatest(reltuples, pg_stat_get_live_tuples(c.oid), 0)::int8 ELSE 0 END AS estimated_rows,
+                coalesce(pg_relation_size(c.oid), 0) / current_setting('block_size')::int AS blocks, coalesce(pg_table_size(c.oid), 0) AS bytes
+             FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
+                 SELECT array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = ''), array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated = 's'),
+                     json_object_agg(attname, CASE WHEN meaning ->> 'base_type' IN ('20', '21', '23') THEN 'integer'
+                         WHEN meaning ->> 'base_type' = '1042' THEN 'padded' ELSE 'text' END),
+                     array_agg(attname ORDER BY attnum) FILTER (WHERE (meaning -> 'in_key')::bool),
+                     bool_or((meaning -> 'in_key')::bool AND attgenerated <> '')
+                 FROM pg_attribute a, LATERAL ({MEANING}) AS own (meaning) WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
+             ) AS listed (columns, generated, hashed_as, key, is_generated)
+             WHERE c.oid = ANY ({}) ORDER BY users_rows, nspname, relname",
+            users_rows("c.oid"),
+            oids(ids.iter().copied())
+        );
+        let found: Vec<Found> = rows(&mut self.session.connection, &query).await.doing("list the tables to load")?;
+        let conditions =
+            found.iter().filter_map(|found| Some((found.table.loaded.id, enclosed(found.users_rows.as_ref()?))));
+        self.scan_settings.users_rows.extend(conditions);
+        Ok(found.into_iter().map(|found| found.table).collect())
+    }
+
+    async fn scanners(&mut self, count: usize) -> Result<Vec<Box<dyn Scanner>>> {
+        let application = self.session.application();
+        let open =
+            |_| PostgresScanner::open(&self.session.server, &application, &self.name, self.scan_settings.clone());
+        let mut scanners = Vec::<Box<dyn Scanner>>::new();
+        for scanner in try_join_all((0..count).map(open)).await? {
+            self.backends.add(scanner.pid);
+            scanners.push(Box::new(scanner));
+        }
+        Ok(scanners)
+    }
+
+    fn objects(&mut self) -> Option<&mut dyn ObjectSnapshot> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl ObjectSnapshot for PostgresSnapshot {
+    async fn schema(&mut self, ask: &Ask, description: Description, omitted: Vec<TableName>) -> Result<SourceSchema> {
+        self.digests = Digests::new(ask, &description);
+        let carried: Vec<u32> = ask.tables.iter().chain(&ask.others).map(|table| table.id).collect();
+        let mut session = self.shared.sessions.take().await?;
+        let database = database_facts(&mut session, &carried).await?;
+        let access = read_access(&mut session).await?;
+        self.shared.sessions.put_back(session);
+        Ok(SourceSchema { description, omitted, sequences: self.sequences.clone(), database, access })
+    }
+
+    async fn next_digests(&mut self) -> Result<Vec<Digest>> {
+        self.digests.next(&mut self.session.connection).await
+    }
+}

@@ -1,0 +1,47 @@
+//! Adding tables to the publication and taking them out.
+
+use std::collections::BTreeSet;
+
+use millrace_connector::SourceContext;
+use millrace_model::{Result, Signal, printable};
+
+use super::Routed;
+use crate::{
+    layout::PublicationChange,
+    publication::{Outcome, change_publication},
+    session::SourceSession,
+};
+
+/// Takes each step that it can. Returns the tables that are left, and the lock that the first waits for.
+pub(crate) async fn apply_changes(
+    context: &SourceContext,
+    session: &mut SourceSession,
+    steps: &[PublicationChange],
+    routed: &Routed,
+) -> Result<(BTreeSet<u32>, Option<String>)> {
+    // Each try may hold up the application for a moment, so not many are made in a row.
+    const MOST_BUSY: usize = 3;
+    let mut left = BTreeSet::new();
+    let mut locks = Vec::new();
+    for step in steps {
+        let table = step.table();
+        let was_taken_out =
+            matches!(step, PublicationChange::Publish { add: true, .. }) && routed.tables.contains(&table.id);
+        let why = format!("someone took {} out of Millrace's publication", table.name);
+        let gap = was_taken_out.then(|| Signal::Gap(vec![table.id], why));
+        let outcome =
+            if locks.len() < MOST_BUSY { Some(change_publication(session, step, gap.as_ref()).await?) } else { None };
+        match outcome {
+            Some(Outcome::Done) if matches!(step, PublicationChange::Publish { identify: true, .. }) => {
+                tracing::info!("source {}: {}", context.name, printable(&step.to_string()));
+            }
+            Some(Outcome::Done) => {}
+            Some(Outcome::Busy(lock)) => {
+                locks.push(lock);
+                left.insert(table.id);
+            }
+            None => _ = left.insert(table.id),
+        }
+    }
+    Ok((left, locks.into_iter().next()))
+}

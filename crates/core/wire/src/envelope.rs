@@ -1,0 +1,157 @@
+//! Compresses a payload and cuts it into checksummed messages that any broker accepts.
+//!
+//! A message is `"MR"`, the format version, a CRC-32 of the rest, the writer's epoch (8 bytes),
+//! the fragment's index and the number of fragments (4 each), all big-endian, then the fragment.
+
+use bytes::{Buf, BufMut, Bytes};
+use millrace_model::{Fault, FaultCode};
+
+const MAGIC: &[u8] = b"MR";
+const VERSION: u8 = 3;
+const CHECKED_FROM: usize = 7;
+const HEADER: usize = CHECKED_FROM + 16;
+
+/// Leaves room for Kafka's own framing under its default limit of 1,000,000 bytes.
+pub const LARGEST_MESSAGE: usize = 900_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unreadable {
+    /// Not ours, or corrupt. If it held anything, the next frame shows the hole.
+    Damaged,
+    NewerFormat(u8),
+}
+
+impl Unreadable {
+    /// The fault, if reading cannot go on.
+    pub fn fault(self) -> Option<Fault> {
+        let Unreadable::NewerFormat(version) = self else { return None };
+        Some(Fault::new(
+            FaultCode::NewerFormat,
+            format!("the queue holds frames of format {version}, and this version reads format {VERSION}"),
+            "Run the same version of Millrace for all services.",
+        ))
+    }
+}
+
+pub fn seal(epoch: u64, payload: &[u8]) -> Vec<Vec<u8>> {
+    let compressed = compress(payload);
+    let fragments = compressed.chunks(LARGEST_MESSAGE - HEADER);
+    let count = fragments.len() as u32;
+    let message = |(index, fragment): (usize, &[u8])| {
+        let mut out = Vec::with_capacity(HEADER + fragment.len());
+        out.put_slice(MAGIC);
+        out.put_u8(VERSION);
+        out.put_u32(0);
+        out.put_u64(epoch);
+        out.put_u32(index as u32);
+        out.put_u32(count);
+        out.put_slice(fragment);
+        let checksum = crc32fast::hash(&out[CHECKED_FROM..]);
+        out[CHECKED_FROM - 4..CHECKED_FROM].copy_from_slice(&checksum.to_be_bytes());
+        out
+    };
+    fragments.enumerate().map(message).collect()
+}
+
+/// Where a sample hardly shrinks, the payload becomes one run of literals, which any LZ4 reader takes.
+fn compress(payload: &[u8]) -> Vec<u8> {
+    const SAMPLE: usize = 16 << 10;
+    /// A run's length: this much in its token, then 255 in each further byte but the last.
+    const IN_TOKEN: usize = 15;
+    let is_dense = |sample: &[u8]| lz4_flex::compress(sample).len() > SAMPLE * 9 / 10;
+    if payload.len() < 8 * SAMPLE || !is_dense(&payload[payload.len() / 2..][..SAMPLE]) {
+        return lz4_flex::compress_prepend_size(payload);
+    }
+    let mut out = Vec::with_capacity(payload.len() + payload.len() / 128);
+    let rest = payload.len() - IN_TOKEN;
+    out.put_u32_le(payload.len() as u32);
+    out.put_u8((IN_TOKEN as u8) << 4);
+    out.put_bytes(255, rest / 255);
+    out.put_u8((rest % 255) as u8);
+    out.put_slice(payload);
+    out
+}
+
+pub(crate) struct Opened {
+    pub epoch: u64,
+    /// The offset of its first fragment.
+    pub offset: u64,
+    pub payload: Bytes,
+}
+
+/// Joins fragments, dropping those of superseded writers and those whose siblings never came.
+#[derive(Default)]
+pub(crate) struct Opener {
+    epoch: u64,
+    first_offset: u64,
+    next_index: u32,
+    joined: Vec<u8>,
+}
+
+impl Opener {
+    pub(crate) fn new(epoch: u64) -> Self {
+        Self { epoch, ..Self::default() }
+    }
+
+    pub(crate) fn push(&mut self, offset: u64, message: &[u8]) -> Result<Option<Opened>, Unreadable> {
+        let (epoch, index, count, fragment) = split(message)?;
+        if epoch < self.epoch {
+            return Ok(None);
+        }
+        if index == 0 || epoch > self.epoch {
+            *self = Self { first_offset: offset, ..Self::new(epoch) };
+        }
+        if index != self.next_index {
+            *self = Self::new(epoch);
+            return Ok(None);
+        }
+        let payload = if count == 1 {
+            decompress(fragment)?
+        } else {
+            self.joined.extend_from_slice(fragment);
+            self.next_index += 1;
+            if self.next_index < count {
+                return Ok(None);
+            }
+            self.next_index = 0;
+            decompress(&std::mem::take(&mut self.joined))?
+        };
+        Ok(Some(Opened { epoch, offset: self.first_offset, payload }))
+    }
+}
+
+fn split(message: &[u8]) -> Result<(u64, u32, u32, &[u8]), Unreadable> {
+    let mut rest = message.strip_prefix(MAGIC).filter(|_| message.len() >= HEADER).ok_or(Unreadable::Damaged)?;
+    let version = rest.get_u8();
+    let checksum = rest.get_u32();
+    if checksum != crc32fast::hash(rest) || version < VERSION {
+        return Err(Unreadable::Damaged);
+    }
+    if version > VERSION {
+        return Err(Unreadable::NewerFormat(version));
+    }
+    Ok((rest.get_u64(), rest.get_u32(), rest.get_u32(), rest))
+}
+
+fn decompress(compressed: &[u8]) -> Result<Bytes, Unreadable> {
+    const BEST_RATIO: usize = 255;
+    let (size, block) = lz4_flex::block::uncompressed_size(compressed).map_err(|_| Unreadable::Damaged)?;
+    if size > block.len().saturating_mul(BEST_RATIO) {
+        return Err(Unreadable::Damaged);
+    }
+    lz4_flex::decompress(block, size).map(Bytes::from).map_err(|_| Unreadable::Damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_that_does_not_shrink_comes_back_whatever_its_length() {
+        let mut noise = vec![0; 140_000];
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        for length in 139_700..140_000 {
+            assert_eq!(decompress(&compress(&noise[..length])).unwrap(), noise[..length]);
+        }
+    }
+}
