@@ -17,7 +17,7 @@ fn a_swallowed_connection_is_replaced_and_one_that_waits_for_a_lock_is_kept() {
     let mut holder = pair.target.session();
     holder.sql("BEGIN; LOCK item");
     way.black_hole();
-    way.mend();
+    way.restore();
     pair.source.sql("DELETE FROM item WHERE id = 1");
     until("MariaDB's connection is given up", || pair.millrace.log().contains("[connection_lost]"));
     drop(holder);

@@ -146,7 +146,7 @@ impl Fault {
             Kind::FreezeService => world.shared.process(&victim).signal("CONT"),
             Kind::KillControl => world.shared.restart("control"),
             Kind::KillEmbedded => world.embedded.restart("control"),
-            Kind::BlackHole => site.way.mend(),
+            Kind::BlackHole => site.way.restore(),
             Kind::CrashSource | Kind::CrashTarget | Kind::CrashStore => site.server.0.restart(),
             Kind::CrashBroker => broker.restart(),
             Kind::FreezeBroker => broker.signal("CONT"),

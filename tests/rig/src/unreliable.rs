@@ -71,7 +71,7 @@ impl UnreliableProxy {
         self.each_link(Link::cut);
     }
 
-    /// Until [`UnreliableProxy::mend`], new connections go nowhere. Those that it has never come back.
+    /// Until [`UnreliableProxy::restore`], new connections go nowhere. Those that it has never come back.
     pub fn black_hole(&self) {
         self.shared.is_dark.store(true, SeqCst);
         self.each_link(|link| link.is_dark.iter().for_each(|own| own.store(true, SeqCst)));
@@ -86,7 +86,7 @@ impl UnreliableProxy {
         self.shared.commit_trap.lock().unwrap().is_none()
     }
 
-    pub fn mend(&self) {
+    pub fn restore(&self) {
         self.shared.is_dark.store(false, SeqCst);
     }
 }

@@ -108,13 +108,13 @@ impl Comparer {
             match self
                 .connection
                 .client
-                .batch_execute(&format!("SAVEPOINT mend; {}", pairing.repair()))
+                .batch_execute(&format!("SAVEPOINT repair; {}", pairing.repair()))
                 .await
                 .map_err(DbError::from)
             {
                 // Rows may have to swap a unique value.
                 Err(error) if error.is(UNIQUE_VIOLATION) || error.is("23P01") => {
-                    self.run("ROLLBACK TO mend", verified).await?
+                    self.run("ROLLBACK TO repair", verified).await?
                 }
                 outcome => return outcome.map_err(refused),
             }

@@ -13,7 +13,7 @@ use super::{
     known::{State, word},
     shared::Share,
     step::Statement,
-    write::Writer,
+    write::DdlWriter,
 };
 
 /// What Millrace's role can do at the destination.
@@ -70,7 +70,7 @@ fn acts_as_owner(object: &Object) -> bool {
     object.kind == Kind::View || matches!(object.detail, Some(Detail::Function { runs_as_owner: true, .. }))
 }
 
-impl Writer<'_> {
+impl DdlWriter<'_> {
     fn missing_role(&mut self, role: &str) {
         self.notes.push(Code::RoleMissing.finding(format!(
             "the destination has no role {}, so what it owns belongs to Millrace's role and its grants and policies are left out. \

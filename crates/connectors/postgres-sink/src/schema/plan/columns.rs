@@ -7,7 +7,7 @@ use millrace_model::{
 };
 use millrace_postgres_client::sql::{list, literal};
 
-use super::{step::Statement, write::Writer};
+use super::{step::Statement, write::DdlWriter};
 
 pub(crate) fn typed(column: &Column) -> String {
     let collation = column.collation.as_ref().map(|collation| format!(" COLLATE {collation}"));
@@ -50,7 +50,7 @@ pub(crate) fn is_redefined(before: &Object, after: &Object) -> bool {
             .is_some_and(|(was, now)| is_retyped(was, now) || traits(was) != traits(now))
 }
 
-impl Writer<'_> {
+impl DdlWriter<'_> {
     pub(super) fn add_column(&self, object: &Object) -> Option<Statement> {
         let column = object.column()?;
         let alter = self.known.alter_whole(object);

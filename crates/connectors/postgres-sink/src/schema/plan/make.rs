@@ -6,7 +6,7 @@ use millrace_model::{
     schema::{Column, Detail, Key, Kind, Object},
 };
 
-use super::{DdlStep, Known, Planner, Powers, Record, State, scope::order, write::Writer};
+use super::{DdlStep, Known, Planner, Powers, Record, State, scope::order, write::DdlWriter};
 
 /// The step that creates a recorded object unless it is there. `columns` are those of a table or a composite type.
 pub(crate) fn create_step(
@@ -22,7 +22,7 @@ pub(crate) fn create_step(
         Kind::Index | Kind::Sequence if object.definition.is_none() => exists,
         _ => exists.map(|exists| format!("NOT ({exists})")),
     };
-    let mut writer = Writer { known, powers, notes };
+    let mut writer = DdlWriter { known, powers, notes };
     let only_if = only_if.into_iter().chain(writer.may_create_shared(object)).reduce(|a, b| format!("{a} AND {b}"));
     let statements = writer.create(object, columns);
     DdlStep { key: object.key, treatment: Treatment::Make, only_if, statements, optional: false }

@@ -37,7 +37,7 @@ use scope::{Described, Scope};
 pub(crate) use shared::{Share, own_rows};
 pub(crate) use step::{DdlStep, Statement};
 pub(crate) use trust::{Risk, called, can_act};
-use write::Writer;
+use write::DdlWriter;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Occasion<'a> {
@@ -216,8 +216,8 @@ impl<'a> Planner<'a> {
         DdlStep { treatment: Treatment::Make, ..self.step(object, statements) }
     }
 
-    fn writer(&mut self) -> Writer<'_> {
-        Writer { known: &self.known, powers: self.terms.powers, notes: &mut self.altered.notes }
+    fn writer(&mut self) -> DdlWriter<'_> {
+        DdlWriter { known: &self.known, powers: self.terms.powers, notes: &mut self.altered.notes }
     }
 
     fn step(&self, object: &Object, statements: Vec<Statement>) -> DdlStep {

@@ -12,7 +12,7 @@ use millrace_model::{
 use millrace_postgres_client::sql::{list, literal};
 use millrace_types::oid;
 
-use super::{columns::typed, step::Statement, write::Writer};
+use super::{columns::typed, step::Statement, write::DdlWriter};
 
 /// The stream's own part in such tables.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ fn can_refuse_rows(object: &Object) -> bool {
         && matches!(object.detail, Some(Detail::Constraint { .. } | Detail::Index { unique: true, .. }))
 }
 
-impl Writer<'_> {
+impl DdlWriter<'_> {
     /// The stream's share, if the object is a shared table, or a part of one.
     pub(super) fn share(&self, object: &Object) -> Option<&Share> {
         self.powers

@@ -13,13 +13,13 @@ use super::{
     step::Statement,
 };
 
-pub(crate) struct Writer<'a> {
+pub(crate) struct DdlWriter<'a> {
     pub known: &'a Known,
     pub powers: &'a Powers,
     pub notes: &'a mut Vec<Finding>,
 }
 
-impl Writer<'_> {
+impl DdlWriter<'_> {
     /// `columns` are those of a table or a composite type.
     pub(crate) fn create(&mut self, object: &Object, columns: &[&Object]) -> Vec<Statement> {
         let name = self.known.name(object);
