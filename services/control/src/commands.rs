@@ -16,9 +16,8 @@ use crate::{
     define::{derive_plan, retry_faulted_captures},
     goal::Goal,
     history::at_most,
-    leaving::remove_member,
     loads::order_tables,
-    peers::{further_rounds, refuse_for_group},
+    peers::{further_rounds, refuse_for_group, remove_member},
     status::View,
 };
 

@@ -11,13 +11,14 @@ use millrace_model::{
     report::{LoadAction, LoadOrder},
     switchover::Switchover,
 };
+use millrace_peer_group::{group_streams, leaving};
 use millrace_rules::without_key;
-use millrace_store::{CapturePlan, Edit, Overview, Plan, Service, StreamPlan};
+use millrace_store::{CapturePlan, DueStream, Edit, Overview, Plan, Service, StreamPlan};
 use uuid::Uuid;
 
 use crate::{
     Control, Error,
-    due::{Due, due_streams, group_streams, leaving},
+    due::due_streams,
     goal::Goal,
     preflight::{preflights, try_destinations},
 };
@@ -265,7 +266,7 @@ pub fn inquiry(
         .collect();
     let streams = definitions.group_of(source).map(|(name, group)| group_streams(name, group, definitions, plan));
     let as_member = streams.into_iter().flatten().find(|due| due.source == *source);
-    subscriptions.extend(as_member.map(|Due { subscription, selection, row_rules, .. }| TableRequest {
+    subscriptions.extend(as_member.map(|DueStream { subscription, selection, row_rules, .. }| TableRequest {
         subscription,
         selection,
         row_rules,

@@ -13,7 +13,6 @@ mod error;
 mod goal;
 mod history;
 mod jobs;
-mod leaving;
 mod loads;
 mod log;
 mod monitor;

@@ -5,7 +5,6 @@ mod checkpoints;
 mod clear;
 mod joins;
 mod output;
-mod peers;
 mod pump;
 mod routing;
 mod row_rules;

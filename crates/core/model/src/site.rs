@@ -3,33 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Id, Op};
-
-/// A site's change to one row.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SiteChange {
-    /// 1, 2, 3, ... in each site's database.
-    pub number: u64,
-    pub table: u32,
-    pub old: Option<Image>,
-    pub new: Option<Image>,
-    /// The next change is of the same transaction.
-    pub goes_on: bool,
-    /// A foreign key has made the change, as the source's own will.
-    pub is_derived: bool,
-    /// The digests of all changes before this one, and up to this one. They show when a restored site reuses a number.
-    pub follows: u32,
-    pub digest: u32,
-}
-
-/// A row's values in the source's text, by their columns' numbers there.
-pub type Image = std::collections::BTreeMap<i32, Option<String>>;
-
-impl SiteChange {
-    pub fn op(&self) -> Op {
-        Op::between(&self.old, &self.new)
-    }
-}
+use crate::Id;
 
 /// What the source has made of a site's changes. It is the last write of their transaction.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,30 +32,6 @@ pub enum Uploaded {
         digests: Vec<(u64, u64)>,
     },
     Ended(Verdict),
-}
-
-/// The keys that one site may give to new rows of a table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct KeyRange {
-    pub table: u32,
-    pub first: i64,
-    pub last: i64,
-    /// The source has no keys of the range from here on.
-    pub next: i64,
-}
-
-impl KeyRange {
-    /// For a site with this number and a key of this type, if there is room. The source's own keys stay below all.
-    pub fn of(table: u32, site: i64, base_type: u32) -> Option<Self> {
-        let (start, size, end): (i64, i64, i64) = match base_type {
-            23 => (1_000_000_000, 1_000_000, i32::MAX.into()),
-            // JavaScript holds these exactly.
-            20 => (1_000_000_000_000_000, 10_000_000_000, 1 << 53),
-            _ => return None,
-        };
-        let first = site.checked_mul(size)?.checked_add(start).filter(|first| *first <= end - size)?;
-        Some(Self { table, first, last: first + size - 1, next: first })
-    }
 }
 
 /// Where one end of a mailbox stands. The head office counts its commits, and a site its changes.

@@ -12,7 +12,8 @@ use millrace_types::DataType;
 
 use crate::expr::Expression;
 
-pub(crate) enum Content {
+/// What a delivered column is made of. A number is an index among the source's columns.
+pub enum Content {
     Column(usize),
     Masked(usize),
     /// An expression, with the columns that it reads.
@@ -20,14 +21,15 @@ pub(crate) enum Content {
     Origin(String),
 }
 
-pub(crate) struct Output {
+/// A delivered column.
+pub struct Output {
     pub name: String,
     pub content: Content,
     pub is_key: bool,
 }
 
 impl Output {
-    pub(crate) fn source(&self) -> Option<usize> {
+    pub fn source(&self) -> Option<usize> {
         if let Content::Column(index) | Content::Masked(index) = self.content { Some(index) } else { None }
     }
 
@@ -41,7 +43,7 @@ impl Output {
 }
 
 pub struct Layout {
-    pub(crate) outputs: Vec<Output>,
+    pub outputs: Vec<Output>,
     pub(crate) filter: Option<Expression>,
     filter_inputs: Vec<usize>,
     /// The source must log whole old rows for the rule (`REPLICA IDENTITY FULL`).

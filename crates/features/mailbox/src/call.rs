@@ -11,13 +11,13 @@ use millrace_connector::DdlDecision;
 use millrace_model::{
     Change, Cursor, Header, Lsn, Position, TableName, TableRef,
     schema::{Description, SchemaChange},
-    site::{KeyRange, Verdict},
+    site::Verdict,
     varint::{put, put_bytes, take, take_bytes},
 };
 use millrace_wire::{Event, Framer, Piece, Reader};
 use serde::{Deserialize, Serialize};
 
-use crate::Point;
+use crate::{KeyRange, Point};
 
 /// A call for the site to replay. Most are methods of [`millrace_batch::Sink`].
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,10 +5,12 @@
 
 mod call;
 mod folder;
+mod key_range;
 mod message;
 mod track;
 
 pub use call::{Call, CallReader, Part, chained};
 pub use folder::{Exchanged, Folder, Found, Listed, MailMessage, PIECE_BYTES};
+pub use key_range::KeyRange;
 pub use message::{Address, Direction, Header, Key, LARGEST_MESSAGE, Point, SiteNews, SiteTerms};
 pub use track::{Aside, Fate, Track};

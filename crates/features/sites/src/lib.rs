@@ -3,6 +3,7 @@
 //! Invariant: rows, the received position and what is known of the site's own changes commit together. A file is
 //! deleted only after that, so a run may be killed at any point.
 
+mod change;
 mod connection;
 mod identity;
 mod line;
@@ -12,6 +13,7 @@ mod pending;
 mod records;
 mod replay;
 mod report;
+mod table;
 mod triggers;
 mod upload;
 

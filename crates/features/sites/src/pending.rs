@@ -6,9 +6,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_model::site::{Image, SiteChange};
-use millrace_rules::SiteTable;
 use serde::{Deserialize, Serialize};
+
+use crate::{
+    change::{Image, SiteChange},
+    table::SiteTable,
+};
 
 pub(crate) type RowKey = (u32, Image);
 

@@ -2,18 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_mailbox::{Header, LARGEST_MESSAGE, SiteTerms, Track, chained};
-use millrace_model::{
-    Id, Result, TableName, printable,
-    report::Phase,
-    site::{Image, KeyRange, SiteChange},
-};
-use millrace_rules::SiteTable;
+use millrace_mailbox::{Header, KeyRange, LARGEST_MESSAGE, SiteTerms, Track, chained};
+use millrace_model::{Id, Result, TableName, printable, report::Phase};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    change::{Image, SiteChange},
     connection::{SiteConnection, unreadable},
     pending::Pending,
+    table::SiteTable,
 };
 
 const FORMAT: u32 = 1;

@@ -5,13 +5,12 @@ use millrace_checkpoint::TableEntry;
 use millrace_connector::{AlterOutcome, TableRows};
 use millrace_mailbox::Call;
 use millrace_model::{
-    Change, ColumnSchema, Fault, FaultCode, Op, Result, RowSchema, RowWriter, TableName, Value,
-    copy::LineReader,
-    settings::OnConflict,
-    site::{SiteChange, Verdict},
+    Change, ColumnSchema, Fault, FaultCode, Op, Result, RowSchema, RowWriter, TableName, Value, copy::LineReader,
+    settings::OnConflict, site::Verdict,
 };
 
 use crate::{
+    change::SiteChange,
     connection::SiteConnection,
     pending::{Edit, apart},
     records::Records,

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use millrace_model::{
-    quote_identifier, quote_literal,
-    site::{Image, KeyRange},
-};
-use millrace_rules::{SiteColumn, SiteTable};
+use millrace_mailbox::KeyRange;
+use millrace_model::{quote_identifier, quote_literal};
 use millrace_sql_sink::flat_name;
 use millrace_types::oid;
+
+use crate::{
+    change::Image,
+    table::{SiteColumn, SiteTable},
+};
 
 const SQLITE_RECORDS: &str = "
     CREATE TABLE IF NOT EXISTS millrace_site (stream TEXT, kind TEXT, name TEXT, body TEXT NOT NULL, PRIMARY KEY (stream, kind, name));

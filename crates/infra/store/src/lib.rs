@@ -51,7 +51,7 @@ pub use monitor::{NewSample, Round};
 pub use node::{Node, Scope};
 pub use overview::{Overview, WorkerState};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
-pub use plan::{CapturePlan, MatchedRules, Pending, Plan, StreamPlan};
+pub use plan::{CapturePlan, DueStream, MatchedRules, Pending, Plan, StreamPlan};
 pub use plan_watch::PlanWatch;
 use sqlx::{AssertSqlSafe, ConnectOptions, Connection, PgPool, Postgres, Transaction, migrate::MigrateError};
 pub use supervisor::{Work, supervise};

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use millrace_model::{Fault, Id, Result, report::TableReport};
 
-use crate::Lease;
-use crate::{InTime, Service, Store, decode, encode};
+use crate::{InTime, Lease, Service, Store, decode, encode};
 
 pub struct LoadState {
     /// Apply's newest request.

@@ -114,6 +114,29 @@ impl CapturePlan {
     }
 }
 
+/// A stream that the definitions call for.
+pub struct DueStream {
+    pub subscription: String,
+    pub source: String,
+    pub destination: String,
+    pub selection: Selection,
+    pub row_rules: RowRules,
+    pub settings: Destination,
+    pub peer: Option<Peer>,
+}
+
+impl DueStream {
+    /// A dry run has delivered nothing, so a stream that stops being one starts afresh. So does a member that comes back.
+    pub fn is(&self, stream: &StreamPlan) -> bool {
+        let numbers = |row_rules: &RowRules, peer: &Option<Peer>| {
+            (row_rules.membership.as_ref().map(|membership| membership.member), peer.as_ref().map(|peer| peer.member))
+        };
+        (&stream.subscription, &stream.destination) == (&self.subscription, &self.destination)
+            && stream.row_rules.dry_run == self.row_rules.dry_run
+            && numbers(&stream.row_rules, &stream.orders.peer) == numbers(&self.row_rules, &self.peer)
+    }
+}
+
 impl StreamPlan {
     pub fn new(
         capture: Id,

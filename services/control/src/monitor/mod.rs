@@ -14,7 +14,7 @@ pub use webhook::Webhook;
 
 use crate::{
     Control,
-    leaving::end_drained_streams,
+    peers::end_drained_streams,
     status::{View, source_statuses},
 };
 

@@ -10,6 +10,7 @@ use std::collections::BTreeMap;
 
 use foldhash::HashMap;
 use millrace_model::{Change, Cursor, Header, Id, Route, Signal, TableRef, settings::AuditLevel};
+use millrace_peer_group::{Echoes, Seen};
 use millrace_rules::slice::{JoinStore, Slicer};
 use millrace_wire::{Event, Framer, Item, Piece};
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,6 @@ use wildmatch::WildMatch;
 use crate::{
     audit::Routed,
     output::{Numbered, Output, Recipient},
-    peers::{Echoes, Seen},
     row_rules::Transformer,
     slicing::join_state,
 };

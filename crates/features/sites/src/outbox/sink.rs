@@ -15,11 +15,11 @@ use millrace_model::{
     report::Phase,
     schema::{Description, Kind, Object, SchemaChange, SequenceValues},
     settings::{OnConflict, Size},
-    site::{SiteChange, Uploaded},
+    site::Uploaded,
 };
-use millrace_rules::SiteTable;
 
 use super::{Outbox, Shared, State};
+use crate::{change::SiteChange, table::SiteTable};
 
 /// The commit that is being made.
 #[derive(Default)]

@@ -2,15 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use millrace_mailbox::{Aside, Direction, Key, MailMessage};
-use millrace_model::{
-    Fault, FaultCode, Result,
-    site::{KeyRange, SiteChange, Verdict},
-};
+use millrace_mailbox::{Aside, Direction, Key, KeyRange, MailMessage};
+use millrace_model::{Fault, FaultCode, Result, site::Verdict};
 use millrace_postgres_client::{Endpoint, Server};
 
 use super::Outbox;
-use crate::upload::{Upload, Uploader, Writable};
+use crate::{
+    change::SiteChange,
+    upload::{Upload, Uploader, Writable},
+};
 
 const RETRY: Duration = Duration::from_secs(2);
 

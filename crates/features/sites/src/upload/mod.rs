@@ -9,11 +9,12 @@ mod sql;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use counts::KeepUploadCounts;
+use millrace_mailbox::KeyRange;
 use millrace_model::{
     Change, Conflict, ConflictKind, ConflictRecord, Fault, FaultCode, Id, Op, Resolution, Result, Signal, TableRef,
     Uploading, Value, printable,
     settings::OnConflict,
-    site::{Image, KeyRange, Rejection, SiteChange, Uploaded, Verdict},
+    site::{Rejection, Uploaded, Verdict},
 };
 use millrace_postgres_catalog::database::MONEY_DIGITS;
 use millrace_postgres_client::{
@@ -22,6 +23,8 @@ use millrace_postgres_client::{
 };
 use sql::Catalogued;
 pub(crate) use sql::Writable;
+
+use crate::change::{Image, SiteChange};
 
 const DOING: &str = "make a site's changes at the source";
 const OUTSIDE: &str = "the row is outside the site's slice";

@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 
 use millrace_config::Upload;
-use millrace_model::{
-    TableRef, quote_identifier,
-    site::{Image, SiteChange},
-};
+use millrace_model::{TableRef, quote_identifier};
 use millrace_postgres_client::sql::{list, literal};
 use millrace_rules::{
     SiteColumn, SiteTable,
     slice::{Plans, filter_condition, slice_condition},
 };
 use millrace_types::value::money;
+
+use crate::change::{Image, SiteChange};
 
 /// A table that a site may change.
 pub(crate) struct Writable {

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use millrace_model::{
-    ColumnSchema, Op, Row, RowSchema, RowWriter, TableRef, Value,
-    binding::BoundColumn,
-    site::{Image, SiteChange},
-};
+use millrace_model::{ColumnSchema, Op, Row, RowSchema, RowWriter, TableRef, Value, binding::BoundColumn};
+use millrace_rules::{Content, Layout};
 use millrace_types::oid;
 use sha2::{Digest, Sha256};
 
-use crate::layout::{Content, Layout};
+use crate::change::{Image, SiteChange};
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct SiteColumn {
+pub(crate) struct SiteColumn {
     /// The column's number at the source, or a negative one for a computed column.
     pub number: i32,
     pub name: String,
@@ -26,7 +23,7 @@ pub struct SiteColumn {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct SiteTable {
+pub(crate) struct SiteTable {
     pub table: TableRef,
     pub columns: Vec<SiteColumn>,
     pub schema: Arc<RowSchema>,
@@ -34,7 +31,7 @@ pub struct SiteTable {
 
 impl SiteTable {
     /// `None` unless the source's key identifies its rows at the site too.
-    pub fn of(table: &TableRef) -> Option<Self> {
+    pub(crate) fn of(table: &TableRef) -> Option<Self> {
         let binding = table
             .binding
             .as_ref()
@@ -65,21 +62,21 @@ impl SiteTable {
             .then_some(site_table)
     }
 
-    pub fn key(&self) -> impl Iterator<Item = &SiteColumn> {
+    pub(crate) fn key(&self) -> impl Iterator<Item = &SiteColumn> {
         self.columns.iter().filter(|column| column.is_key)
     }
 
     /// The key's only column, if it has just one.
-    pub fn single_key(&self) -> Option<&SiteColumn> {
+    pub(crate) fn single_key(&self) -> Option<&SiteColumn> {
         self.key().next().filter(|_| self.key().count() == 1)
     }
 
-    pub fn key_of(&self, image: &Image) -> Image {
+    pub(crate) fn key_of(&self, image: &Image) -> Image {
         self.key().map(|column| (column.number, image.get(&column.number).cloned().flatten())).collect()
     }
 
     /// The row's image, without the values that the source has not logged again.
-    pub fn image<'a>(&self, schema: &RowSchema, values: impl Iterator<Item = Value<'a>>) -> Image {
+    pub(crate) fn image<'a>(&self, schema: &RowSchema, values: impl Iterator<Item = Value<'a>>) -> Image {
         let sent = schema.columns.iter().zip(values).filter(|(_, value)| *value != Value::Unchanged);
         let numbered = sent.filter_map(|(sent, value)| {
             let column = self.columns.iter().find(|column| column.name == sent.name)?;
@@ -89,7 +86,7 @@ impl SiteTable {
     }
 
     /// The image as a row of `self.schema`, with `absent` for the columns that the image lacks.
-    pub fn row(&self, image: &Image, absent: Value<'_>) -> RowWriter {
+    pub(crate) fn row(&self, image: &Image, absent: Value<'_>) -> RowWriter {
         let value = |column: &SiteColumn| match image.get(&column.number) {
             Some(Some(text)) => Value::Text(text.as_bytes()),
             Some(None) => Value::Null,
@@ -99,7 +96,7 @@ impl SiteTable {
     }
 
     /// The same for a site's change and for the source's, exactly if one can stand for the other.
-    pub fn digest(&self, change: &SiteChange) -> u64 {
+    pub(crate) fn digest(&self, change: &SiteChange) -> u64 {
         let key = self.key_of(change.old.as_ref().or(change.new.as_ref()).unwrap_or(&Image::new()));
         let [key, new] =
             [Some(&key), change.new.as_ref()].map(|image| image.map(|image| self.row(image, Value::Unchanged)));

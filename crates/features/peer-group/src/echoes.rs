@@ -1,4 +1,4 @@
-//! What a peer group's streams get of a member's log: its own writes, and no change that came from another. No I/O.
+//! What a peer group's streams get of a member's log: its own writes, and no change that came from another.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub struct Seen {
     is_news: bool,
 }
 
-pub(crate) struct Echoes {
+pub struct Echoes {
     /// As of the last whole transaction.
     pub seen: Seen,
     /// Set if the open transaction is another member's.
@@ -26,17 +26,17 @@ pub(crate) struct Echoes {
 }
 
 impl Echoes {
-    pub(crate) fn new(seen: Seen) -> Self {
+    pub fn new(seen: Seen) -> Self {
         Self { seen, echo: None, has_told: false, schema: seen_schema() }
     }
 
     /// Whether the change goes to the other members. A truncate has been done as deletes. Of an applied transaction's
     /// versions, capture has kept only the removals.
-    pub(crate) fn passes(&self, change: &Change<'_>, role: Role) -> bool {
+    pub fn passes(&self, change: &Change<'_>, role: Role) -> bool {
         change.op != Op::Truncate && (self.echo.is_none() || role != Role::Row)
     }
 
-    pub(crate) fn tell(&mut self, emit: &mut impl FnMut(&Change<'_>)) {
+    pub fn tell(&mut self, emit: &mut impl FnMut(&Change<'_>)) {
         if self.seen.is_news && !std::mem::replace(&mut self.has_told, true) {
             let json = serde_json::json!(self.seen.applied).to_string();
             let row: RowWriter = [Value::Text(json.as_bytes())].into_iter().collect();
@@ -44,7 +44,7 @@ impl Echoes {
         }
     }
 
-    pub(crate) fn commit(&mut self) {
+    pub fn commit(&mut self) {
         self.seen.is_news &= !self.has_told;
         if let Some(Echo { member, at }) = self.echo.filter(|echo| self.seen.applied.get(&echo.member) < Some(&echo.at))
         {
@@ -54,7 +54,7 @@ impl Echoes {
         self.abandon();
     }
 
-    pub(crate) fn abandon(&mut self) {
+    pub fn abandon(&mut self) {
         self.echo = None;
         self.has_told = false;
     }
