@@ -28,7 +28,9 @@ pub(crate) fn lap(stage: &Stage, contender: &mut dyn Contender, round: u32) -> L
     }
     stage.targets.existing("postgres").sql("CHECKPOINT");
     let servers = [("source", stage.sources.0.pid()), ("target", stage.targets.0.pid())];
-    contender.processes().iter().for_each(|(_, pid)| forget_peak(*pid));
+    for (_, pid) in &contender.processes() {
+        forget_peak(*pid);
+    }
     let before: Vec<_> =
         contender.processes().iter().chain(&servers).map(|(_, pid)| (*pid, cpu_seconds(*pid))).collect();
     let seconds = contender.drain(round);
@@ -85,7 +87,9 @@ fn race_between<'a>(stage: &Stage, workload: &Workload, enter: impl FnOnce(&Data
     println!("\n{}: {transactions} transactions, {changes} row changes", workload.title);
     let source = workload.source(stage);
     let mut field: Vec<_> = enter(&source).into_iter().map(|(name, contender)| (name, contender, Vec::new())).collect();
-    field.iter_mut().for_each(|(_, contender, _)| contender.hold());
+    for (_, contender, _) in &mut field {
+        contender.hold();
+    }
 
     for round in 1..=setting("ROUNDS").unwrap_or(workload.rounds) {
         workload.commit(&source, transactions, round);
@@ -104,8 +108,10 @@ fn race_between<'a>(stage: &Stage, workload: &Workload, enter: impl FnOnce(&Data
             laps.push(lap);
         }
     }
-    let own = median(field[0].2.iter().map(|lap| lap.seconds));
-    field.iter().for_each(|(name, _, laps)| report(name, laps, changes, own));
+    let baseline = median(field[0].2.iter().map(|lap| lap.seconds));
+    for (name, _, laps) in &field {
+        report(name, laps, changes, baseline);
+    }
 }
 
 pub(crate) fn report(name: &str, laps: &[Lap], changes: u64, millrace_seconds: f64) {

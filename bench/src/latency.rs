@@ -68,7 +68,9 @@ pub(crate) fn run(stage: &Stage) {
         vec![("Millrace", Box::new(Millrace::enter(stage, &sources[0], None)))];
     let peers = Peer::chosen(stage).filter(|peer| matches!(peer, Peer::Builtin | Peer::Traced));
     field.extend(peers.zip(&sources[1..]).map(|(peer, source)| (peer.title(), peer.enter(stage, source))));
-    field.iter_mut().for_each(|(_, contender)| contender.hold());
+    for (_, contender) in &mut field {
+        contender.hold();
+    }
 
     let mut results: BTreeMap<&str, Vec<[f64; 2]>> = BTreeMap::new();
     for round in 1..=setting("ROUNDS").unwrap_or(3) {

@@ -94,19 +94,21 @@ pub(crate) fn run(stage: &Stage) {
     for round in 1..=setting("ROUNDS").unwrap_or(3) {
         for turn in 0..field.len() {
             let (target, at) = (stage.targets.database(), (turn + round) % field.len());
-            [&source, &target].iter().for_each(|database| _ = database.sql("CHECKPOINT"));
+            for database in [&source, &target].iter() {
+                database.sql("CHECKPOINT");
+            }
             let (name, load, times) = &mut field[at];
             let seconds = times.push_mut(load(stage, &source, &target));
             assert_eq!(target.sql(SUMS), source.sql(SUMS), "{name}");
             println!("  round {round}, {name}: {seconds:.2} s");
         }
     }
-    let own = median(field[0].2.clone());
+    let baseline = median(field[0].2.clone());
     for (name, _, times) in field {
         let [least, seconds, most] = [0.0, 0.5, 1.0].map(|share| quantile(times.clone(), share));
         println!(
             "  {name}: median {seconds:.2} s ({least:.2} to {most:.2}), {:.2} times Millrace's time",
-            seconds / own
+            seconds / baseline
         );
     }
 }

@@ -51,7 +51,7 @@ fn main() {
         eprintln!("usage: measure MILLRACE_BINARY [{}]... [{}|alone]...", benchmarks.join("|"), peers.join("|"));
         std::process::exit(2);
     };
-    let named = |word: &str| words.iter().any(|own| own == word);
+    let named = |word: &str| words.iter().any(|given| given == word);
     let every_peer = !peers.into_iter().chain(["alone"]).any(named);
     let stage = Stage::start(binary.into(), peers.into_iter().filter(|peer| every_peer || named(peer)).collect());
     hops::warm_up(&stage);

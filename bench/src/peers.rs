@@ -53,7 +53,9 @@ impl Contender for TwoWay {
     fn hold(&mut self) {
         // Pruning is no part of anybody's time.
         self.deployment.wait();
-        self.members.iter().for_each(|member| member.until("SELECT NOT EXISTS (SELECT FROM millrace.peer_versions)"));
+        for member in &self.members {
+            member.until("SELECT NOT EXISTS (SELECT FROM millrace.peer_versions)");
+        }
         self.deployment.wait();
         self.deployment.stop("capture");
     }
@@ -83,7 +85,9 @@ impl Drop for TwoWay {
 /// Returns the seconds that the writing took.
 fn commit(halves: [&Database; 2], transactions: u64, round: u32) -> f64 {
     let started = Instant::now();
-    halves.iter().zip(0..).for_each(|(database, half)| pgbench(database, transactions / 2, Some(&script(half))));
+    for (database, half) in halves.iter().zip(0..) {
+        pgbench(database, transactions / 2, Some(&script(half)));
+    }
     let seconds = started.elapsed().as_secs_f64();
     for (database, half) in halves.iter().zip(0..) {
         database.sql(&format!("INSERT INTO last_write VALUES ({}); VACUUM ANALYZE; CHECKPOINT", 2 * round + half));

@@ -47,7 +47,9 @@ pub(crate) fn run(stage: &Stage) {
         let millrace = Millrace::defined(stage, |target| definitions(&source, &[target.url()]) + &rules.concat());
         (name, millrace, source, Vec::new())
     });
-    field.iter_mut().for_each(|(_, millrace, ..)| millrace.hold());
+    for (_, millrace, ..) in &mut field {
+        millrace.hold();
+    }
     for round in 1..=setting("ROUNDS").unwrap_or(5) {
         for turn in 0..VARIANTS.len() {
             let (name, millrace, source, laps) = &mut field[(turn + round as usize) % VARIANTS.len()];
@@ -61,5 +63,7 @@ pub(crate) fn run(stage: &Stage) {
         }
     }
     let plain = median(field[0].3.iter().map(|lap| lap.seconds));
-    field.iter().for_each(|(name, .., laps)| report(name, laps, transactions * PGBENCH.changes_each, plain));
+    for (name, .., laps) in &field {
+        report(name, laps, transactions * PGBENCH.changes_each, plain);
+    }
 }

@@ -34,8 +34,8 @@ fn report_rest(millrace: &Deployment, source: &Database) {
     let processes = services(millrace);
     let used = || (processes.iter().map(|(_, pid)| cpu_seconds(*pid)).sum(), cpu_seconds(source.server.0.pid()));
     let (before, _, after): ((f64, f64), _, (f64, f64)) = (used(), sleep(WATCHED), used());
-    let [own, sources] = [after.0 - before.0, after.1 - before.1].map(|own| 100.0 * own / WATCHED.as_secs_f64());
-    println!("  idle: {own:.1}% of a core, and {sources:.1}% at the source; {}", peaks(&processes));
+    let [cpu, sources] = [after.0 - before.0, after.1 - before.1].map(|cpu| 100.0 * cpu / WATCHED.as_secs_f64());
+    println!("  idle: {cpu:.1}% of a core, and {sources:.1}% at the source; {}", peaks(&processes));
 }
 
 pub(crate) fn tables(stage: &Stage) {
@@ -88,5 +88,7 @@ pub(crate) fn streams(stage: &Stage) {
     for (target, n) in targets.iter().zip(1..) {
         assert_eq!(target.sql(&format!("SELECT sum(n), count(more) FROM t{n}")), "10000|0");
     }
-    (1..=count).for_each(|n| _ = millrace.ok(&["remove", &format!("s{n}")]));
+    for n in 1..=count {
+        millrace.ok(&["remove", &format!("s{n}")]);
+    }
 }

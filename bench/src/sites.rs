@@ -58,7 +58,9 @@ fn race(stage: &Stage, sites: u64, customers: u64, transactions: u64) -> f64 {
 
     let (mut rates, mut posted) = (Vec::new(), Vec::new());
     for _ in 0..setting("ROUNDS").unwrap_or(3) {
-        ["router", "apply"].iter().for_each(|name| _ = millrace.stop(name));
+        for name in ["router", "apply"] {
+            millrace.stop(name);
+        }
         pgbench(&office, transactions, Some(&script(sites, customers)));
         let end = office.sql("SELECT pg_current_wal_lsn() - '0/0'");
         office.sql("UPDATE region SET name = name");
@@ -69,7 +71,9 @@ fn race(stage: &Stage, sites: u64, customers: u64, transactions: u64) -> f64 {
         };
         store.until(&has_passed("capture", "durable"));
         store.sql("CHECKPOINT");
-        services(&millrace).iter().for_each(|(_, pid)| forget_peak(*pid));
+        for (_, pid) in &services(&millrace) {
+            forget_peak(*pid);
+        }
         let seconds = time_until(&store, &has_passed("router", "cursor,at"), || millrace.restart("router"));
         let (cpu, started) = (cpu_seconds(millrace.pid("router").unwrap()), Instant::now());
         millrace.restart("apply");

@@ -77,7 +77,7 @@ fn each_phase_of_each_transaction_is_recorded_once_by_level_even_through_a_crash
     until("all are completed", || {
         let all = phases(&pair.millrace, "mirror");
         all.len() == 3 * 302
-            && ["assigned", "delivered", "completed"].map(|phase| all.iter().filter(|own| *own == phase).count())
+            && ["assigned", "delivered", "completed"].map(|phase| all.iter().filter(|seen| *seen == phase).count())
                 == [302; 3]
     });
 }

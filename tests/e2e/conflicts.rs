@@ -7,8 +7,8 @@ use crate::{ITEMS, Pair, TARGETS, assert_says};
 const STREAM: &str = "mirror/target";
 
 fn summary(conflicts: &[Value], destination: &str) -> Vec<Value> {
-    let own = conflicts.iter().filter(|conflict| conflict["destination"] == destination);
-    own.map(|it| json!([it["op"], it["kind"], it["key"]["id"], it["resolution"]])).collect()
+    let listed = conflicts.iter().filter(|conflict| conflict["destination"] == destination);
+    listed.map(|it| json!([it["op"], it["kind"], it["key"]["id"], it["resolution"]])).collect()
 }
 
 #[test]

@@ -41,7 +41,9 @@ fn subscribe(browser: &Browser, Pair { source, target, .. }: &Pair) {
     browser.until_shown(&["does not exist"]);
     browser.type_in("source-url", &source.url());
     browser.click(&button("Test the source"));
-    ["onerror", "public.bulk"].iter().for_each(|name| browser.click(&format!("//label[contains(., '{name}')]")));
+    for name in ["onerror", "public.bulk"] {
+        browser.click(&format!("//label[contains(., '{name}')]"));
+    }
     browser.type_in("destination-name", "copy");
     browser.type_in("destination-url", &target.url());
     browser.click(&button("Test the destination"));
@@ -189,7 +191,9 @@ fn the_form_replaces_nothing_that_was_defined_after_it_was_opened() {
     assert_eq!(exported(millrace), before);
 
     let names = [("source-name", "shop"), ("destination-name", "copy"), ("subscription-name", "sales")];
-    names.iter().for_each(|(id, _)| browser.type_in(id, "mine"));
+    for (id, _) in names.iter() {
+        browser.type_in(id, "mine");
+    }
     for (id, taken) in names {
         browser.type_in(id, taken);
         browser.click(&button("Review"));
@@ -288,7 +292,8 @@ fn the_stream_pages_figures_hold_against_the_databases_during_a_load_under_write
     let browser = open_page(&pair.millrace, "stream/mirror/target");
     let figures_hold = || {
         until("the page counts what the databases have", || {
-            let [had, all] = [&pair.target, &pair.source].map(|own| own.sql("SELECT count(*) FROM event WHERE id > 0"));
+            let [had, all] =
+                [&pair.target, &pair.source].map(|database| database.sql("SELECT count(*) FROM event WHERE id > 0"));
             fact(&browser, "Delivered") == format!("{had} of {all}")
         })
     };

@@ -195,10 +195,14 @@ fn frozen_services_are_replaced_and_do_no_harm_when_they_wake() {
     let Pair { millrace, source, target } = &mut pair;
     audited(target.session(), || {
         until_delivering(source, target.session());
-        SERVICES[..3].iter().for_each(|service| millrace.process(service).signal("STOP"));
+        for service in SERVICES[..3].iter() {
+            millrace.process(service).signal("STOP");
+        }
         millrace.start("standby", &["serve", "capture", "router", "apply", "--store", &store, "--queue", &queue]);
         until_delivering(source, target.session());
-        SERVICES[..3].iter().for_each(|service| millrace.process(service).signal("CONT"));
+        for service in SERVICES[..3].iter() {
+            millrace.process(service).signal("CONT");
+        }
         millrace.wait();
         millrace.kill("standby");
         until_delivering(source, target.session());

@@ -196,8 +196,9 @@ fn random_rules_deliver_what_postgresql_selects_in_a_load_and_in_the_stream() {
         );
     }
     serve(&mut pair, &definitions);
-    (0..rules.len())
-        .for_each(|n| _ = pair.source.sql(&format!("INSERT INTO t{n} SELECT * FROM sample WHERE id % 2 = 1")));
+    for n in (0..rules.len()) {
+        pair.source.sql(&format!("INSERT INTO t{n} SELECT * FROM sample WHERE id % 2 = 1"));
+    }
     pair.millrace.wait();
     for (n, [filter, number, text, moment]) in rules.iter().enumerate() {
         let selected = pair.source.sql(&format!(

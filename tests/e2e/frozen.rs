@@ -129,9 +129,10 @@ fn goes_on(archive: &Path) {
     assert_eq!(replica.sql("SELECT DISTINCT terms FROM customer"), "30");
     until("SQLite has them", || sample.sqlite("millrace-files/laptop.db").sql(FIRMS) == all);
     until("the files have them", || {
-        let files = millrace.folder().join("millrace-files/lines").read_dir().unwrap().map(|own| own.unwrap().path());
+        let files =
+            millrace.folder().join("millrace-files/lines").read_dir().unwrap().map(|entry| entry.unwrap().path());
         let lines = files
-            .filter(|path| path.extension().is_some_and(|own| own == "jsonl"))
+            .filter(|path| path.extension().is_some_and(|extension| extension == "jsonl"))
             .map(|path| fs::read_to_string(path).unwrap());
         lines.collect::<String>().matches("Stables").count() == 1
     });
@@ -141,21 +142,24 @@ fn goes_on(archive: &Path) {
 }
 
 fn archives() -> Vec<std::path::PathBuf> {
-    let all: Vec<_> = repository().join("tests/frozen").read_dir().unwrap().map(|own| own.unwrap().path()).collect();
+    let all: Vec<_> =
+        repository().join("tests/frozen").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert!(!all.is_empty());
     all
 }
 
 #[test]
 fn every_release_goes_on_from_where_it_was_stopped() {
-    archives().iter().for_each(|archive| goes_on(archive));
+    for archive in &archives() {
+        goes_on(archive);
+    }
 }
 
 #[test]
 fn a_newer_format_is_refused_and_nothing_is_lost() {
     let mut sample = thaw(&archives()[0]);
     let mailbox =
-        sample.millrace.folder().join("millrace-files/rep").read_dir().unwrap().map(|own| own.unwrap().path());
+        sample.millrace.folder().join("millrace-files/rep").read_dir().unwrap().map(|entry| entry.unwrap().path());
     for path in mailbox.filter(|path| path.to_str().unwrap().contains("to-site")) {
         let mut bytes = fs::read(&path).unwrap();
         bytes["MRMAIL".len()] = 99;

@@ -163,7 +163,9 @@ fn a_load_that_is_killed_late_goes_on_from_there_and_ends_equal() {
         pair.millrace.kill("capture");
         assert!(pair.target.sql("SELECT count(*) FROM z_bulk").parse::<u32>().unwrap() < 49_900);
         pair.source.sql(WRITES);
-        ["capture", service].iter().for_each(|service| pair.millrace.restart(service));
+        for service in ["capture", service].iter() {
+            pair.millrace.restart(service);
+        }
         pair.source.sql(WRITES);
         pair.converges();
         assert_eq!(pair.target.sql(early), before);

@@ -32,7 +32,9 @@ fn each_change_names_its_streams_and_the_sql_does_what_the_source_did() {
     pair.millrace.serve(&pair.target, &(pair.definitions() + even), &["--token", "admin", "--read-token", "reader"]);
     pair.millrace.set("MILLRACE_TOKEN", "admin");
     let millrace = &pair.millrace;
-    ["mirror", "even/a"].iter().for_each(|stream| millrace.try_wait(&[stream]).expect(0, &[]));
+    for stream in ["mirror", "even/a"] {
+        millrace.try_wait(&[stream]).expect(0, &[]);
+    }
     pair.source.sql(
         r#"COPY item FROM STDIN;
 6	x
@@ -44,7 +46,9 @@ fn each_change_names_its_streams_and_the_sql_does_what_the_source_did() {
         UPDATE item SET id = 11, label = NULL WHERE id = 1; COMMIT;
         DELETE FROM "odd ""'; --" WHERE n = 2"#,
     );
-    ["mirror", "even/a"].iter().for_each(|stream| millrace.try_wait(&[stream]).expect(0, &[]));
+    for stream in ["mirror", "even/a"] {
+        millrace.try_wait(&[stream]).expect(0, &[]);
+    }
 
     let (all, narrowed) = (log(millrace, &["source"]), log(millrace, &["source", "--table", "item"]));
     assert_eq!(all[0]["changes"], narrowed[0]["changes"]);
@@ -55,7 +59,7 @@ fn each_change_names_its_streams_and_the_sql_does_what_the_source_did() {
         &millrace.ok(&["log", "source"]),
         &["to even/a as 1, delivered", "to even/b as 1, waiting", "update public.item (id=1"],
     );
-    assert_eq!(log(millrace, &["even"]).iter().map(|own| &own["queue"]).collect::<Vec<_>>(), ["even/a", "even/b"]);
+    assert_eq!(log(millrace, &["even"]).iter().map(|entry| &entry["queue"]).collect::<Vec<_>>(), ["even/a", "even/b"]);
 
     let (sql, replayed) = (millrace.ok(&["log", "mirror/target", "--sql"]), TARGETS.database());
     assert!(!sql.contains('\x1b'));
@@ -89,7 +93,10 @@ fn a_long_queue_is_searched_paged_and_followed() {
     );
     millrace.wait();
     let numbers = |arguments: &[&str]| -> Vec<u64> {
-        log(millrace, &[&["mirror"], arguments].concat()).iter().map(|own| own["sequence"].as_u64().unwrap()).collect()
+        log(millrace, &[&["mirror"], arguments].concat())
+            .iter()
+            .map(|entry| entry["sequence"].as_u64().unwrap())
+            .collect()
     };
     assert_eq!(numbers(&["--to", "1200"]), (1..=1200).collect::<Vec<_>>());
     assert_eq!(numbers(&["--from", "777", "--to", "778"]), [777, 778]);

@@ -112,10 +112,14 @@ fn topics_that_are_deleted() {
     pair.millrace.ok(&["pause", "mirror"]);
     pair.source.sql("INSERT INTO item VALUES (6, 'lost')");
     until("it is routed", || STREAMS.iter().all(|name| pair.millrace.stream(name)["routed_sequence"] == 1));
-    KAFKA.topics("deleted.").iter().for_each(|topic| KAFKA.delete(topic));
+    for topic in &KAFKA.topics("deleted.") {
+        KAFKA.delete(topic);
+    }
     pair.millrace.ok(&["resume", "mirror"]);
     until_consumer_is_told(&pair, "gap after transaction 0");
-    STREAMS.iter().for_each(|name| pair.millrace.follow_remedy(name, "gap after transaction 0"));
+    for name in STREAMS {
+        pair.millrace.follow_remedy(name, "gap after transaction 0");
+    }
     assert_flowing(&pair);
 }
 
@@ -130,7 +134,9 @@ fn a_backlog_beyond_its_cap() {
     write(1000);
     until("status warns", || pair.millrace.stream(STREAMS[0])["warnings"].to_string().contains("max_backlog"));
     assert_eq!(pair.millrace.stream(STREAMS[0])["state"], "paused");
-    (2..9).for_each(|round| _ = write(1000 * round));
+    for round in 2..9 {
+        write(1000 * round);
+    }
     pair.source
         .sql("CREATE TABLE later (id int PRIMARY KEY, pad text); INSERT INTO later VALUES (1, repeat('x', 200000))");
     until("all is routed", || pair.millrace.stream(STREAMS[0])["routed_sequence"] == 10);

@@ -54,13 +54,17 @@ fn samples_add_up_to_what_was_delivered_and_old_history_goes() {
     until("there is a sample", || !samples().is_empty());
     pair.source.sql(&"UPDATE item SET label = random();".repeat(20));
     let total = |key: &str| {
-        samples().iter().map(|own| own[key].as_f64().unwrap() * own["seconds"].as_f64().unwrap()).sum::<f64>().round()
+        samples()
+            .iter()
+            .map(|sample| sample[key].as_f64().unwrap() * sample["seconds"].as_f64().unwrap())
+            .sum::<f64>()
+            .round()
     };
     until("the samples have it all", || {
         (total("transactions_per_second"), total("changes_per_second")) == (20.0, 100.0)
     });
-    let is_timed = |own: &Value| {
-        ["capture", "queue", "apply"].iter().all(|stage| own[format!("{stage}_seconds")].as_f64() > Some(0.0))
+    let is_timed = |sample: &Value| {
+        ["capture", "queue", "apply"].iter().all(|stage| sample[format!("{stage}_seconds")].as_f64() > Some(0.0))
     };
     assert!(samples().iter().any(is_timed));
     millrace.run(&["history", "--since", "yesterday"]).expect(2, &["such as 2h"]);

@@ -92,5 +92,7 @@ fn bash_completes_commands_and_flags() {
         output(Command::new("bash").arg(millrace.folder().join("script")))
     };
     assert_eq!([complete("millrace sw"), complete("millrace status --wa")], ["switchover", "--watch"]);
-    ["zsh", "fish"].iter().for_each(|shell| assert_says(&millrace.ok(&["completions", shell]), &["switchover"]));
+    for shell in ["zsh", "fish"] {
+        assert_says(&millrace.ok(&["completions", shell]), &["switchover"]);
+    }
 }

@@ -41,7 +41,7 @@ fn the_tutorial_runs_with_the_binary_from_the_archive() {
     let script = format!("set -e\ntrap 'kill $! 2> /dev/null || true' EXIT\n{}", blocks.map(check).collect::<String>());
     let programs = [millrace.folder().join("bin"), source.program("psql").get_program().into(), provide(&["sqlite3"])];
     let folders =
-        programs.iter().map(|own| if own.is_dir() { own } else { own.parent().unwrap() }.display().to_string());
+        programs.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap() }.display().to_string());
     let mut shell = Command::new("bash");
     shell.args(["-c", &script]).current_dir(millrace.folder()).env("SOURCE", source.url()).env("TARGET", target.url());
     shell.env("PATH", format!("{}:/usr/bin:/bin", folders.collect::<Vec<_>>().join(":")));
@@ -75,7 +75,9 @@ fn start_postgres(service: &Value) -> Database {
         .sql(&format!("CREATE ROLE {user} SUPERUSER LOGIN PASSWORD '{password}'; CREATE DATABASE {name}"));
     let database = server.existing(name);
     crate::messages::require(&database, user, &format!("host all {user} 127.0.0.1/32 scram-sha-256"));
-    mounts(service).iter().for_each(|(_, script)| _ = database.sql(&std::fs::read_to_string(script).unwrap()));
+    for (_, script) in &mounts(service) {
+        database.sql(&std::fs::read_to_string(script).unwrap());
+    }
     let check = words(&service["healthcheck"]["test"]);
     output(database.program(check[1]).args(&check[2..]));
     database
@@ -132,7 +134,9 @@ fn the_compose_file_is_valid_and_its_commands_replicate() {
                 .replace("127.0.0.1:7480", &address)
                 .replace("/etc/millrace/", "")
         };
-        environment(service).for_each(|(variable, value)| millrace.set(variable, &here(value)));
+        for (variable, value) in environment(service) {
+            millrace.set(variable, &here(value));
+        }
         for (seen_as, file) in mounts(service) {
             millrace.write(&here(seen_as), on_loopback(&std::fs::read_to_string(file).unwrap()));
         }

@@ -128,7 +128,9 @@ fn every_path_and_number_of_agents_ends_equal_and_shows_only_states_of_the_sourc
             holder.sql("ROLLBACK");
         }
         pair.millrace.wait();
-        targets.iter().for_each(|target| target.assert_equals(&pair.source));
+        for target in &targets {
+            target.assert_equals(&pair.source);
+        }
         assert!(agents > 1 || ahead() == before);
     };
     std::thread::scope(|scope| {

@@ -33,7 +33,9 @@ fn redefine(pair: &Pair, keys: &str) -> Outcome {
 
 /// SQL for what the mask `pepper` makes of a value, without an extension.
 fn masked(value: &str) -> String {
-    let pad = |byte: u8| b"pepper".iter().chain(&[0; 58]).map(|own| format!("{:02x}", own ^ byte)).collect::<String>();
+    let pad = |byte: u8| {
+        b"pepper".iter().chain(&[0; 58]).map(|key_byte| format!("{:02x}", key_byte ^ byte)).collect::<String>()
+    };
     format!(
         "encode(sha256('\\x{}' || sha256('\\x{}' || convert_to({value}::text, 'UTF8'))), 'hex')",
         pad(0x5c),
@@ -343,11 +345,11 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
         for table in source.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'").lines() {
             let columns = source.sql(&format!("SELECT string_agg(attname, ', ') FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"));
 
-            let own =
+            let copied =
                 source.sql(&format!("SELECT {} FROM {table} ORDER BY 1", columns.replace("email", &masked("email"))));
             assert_eq!(
                 target.sql(&format!("SELECT {columns} FROM {table} WHERE origin = '{name}' ORDER BY 1")),
-                own,
+                copied,
                 "{table} of {name}"
             );
         }
@@ -372,7 +374,9 @@ fn three_databases_with_the_same_ids_fill_one_masked_copy_and_migrate_at_differe
     sources[0].sql("TRUNCATE purchase CASCADE");
     millrace.ok(&["load", "us"]);
     millrace.wait();
-    NAMES.iter().zip(&sources).for_each(|(name, source)| compare(source, name));
+    for (name, source) in NAMES.iter().zip(&sources) {
+        compare(source, name);
+    }
     assert_eq!(target.sql("SELECT count(DISTINCT email), count(*) FROM customer"), "2|6");
     let keys = [
         "PRIMARY KEY (id, origin)",

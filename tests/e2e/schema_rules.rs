@@ -114,7 +114,7 @@ fn a_change_that_the_target_refuses_stops_its_stream_at_that_transaction() {
     let pair = Pair::live(ITEMS);
     pair.add_destinations(&[("other", &other.url(), "stop")]);
     pair.millrace.wait();
-    for (own, change, said, fix) in [
+    for (local_change, change, said, fix) in [
         ("CREATE VIEW own AS TABLE item", "ALTER TABLE item DROP label", "DROP COLUMN \"label\"", "DROP VIEW own"),
         (
             "INSERT INTO item VALUES (-1)",
@@ -129,7 +129,7 @@ fn a_change_that_the_target_refuses_stops_its_stream_at_that_transaction() {
             "DROP TABLE new",
         ),
     ] {
-        pair.target.sql(own);
+        pair.target.sql(local_change);
         let delivered = pair.target.sql("SELECT max(id) FROM item");
         pair.source.sql(&format!("BEGIN; INSERT INTO item SELECT max(id) + 1 FROM item; {change}; COMMIT"));
         pair.millrace.try_wait(&[STREAM]).expect(1, &[said, "millrace resume mirror/target"]);

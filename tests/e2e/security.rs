@@ -101,10 +101,9 @@ fn the_main_job_behind_tls_and_logins_with_no_superuser() {
     ];
     for (service, names) in secrets {
         std::fs::create_dir(folder.join(service)).unwrap();
-        names
-            .split_whitespace()
-            .chain(["keeper"])
-            .for_each(|name| pair.millrace.write(&format!("{service}/{name}"), format!("hush-{name}")));
+        for name in names.split_whitespace().chain(["keeper"]) {
+            pair.millrace.write(&format!("{service}/{name}"), format!("hush-{name}"));
+        }
         let door = if service == "control" { &door[..] } else { &[] };
         pair.millrace.start(service, &[&["serve", service, "--secrets-dir", service], door].concat());
     }
@@ -121,10 +120,12 @@ fn the_main_job_behind_tls_and_logins_with_no_superuser() {
     );
     pair.millrace.define(&definitions, &[]).expect(0, &[]);
     pair.millrace.try_wait(&["all/events"]).expect(1, &["stopped", "Grant this Kafka user"]);
-    [CREATE, READ, WRITE].into_iter().for_each(|operation| kafka.allow("User:publisher", (TOPIC, "shop"), operation));
-    [CREATE, DELETE, READ, WRITE]
-        .into_iter()
-        .for_each(|operation| kafka.allow("User:publisher", (TOPIC, "_millrace."), operation));
+    for operation in [CREATE, READ, WRITE] {
+        kafka.allow("User:publisher", (TOPIC, "shop"), operation);
+    }
+    for operation in [CREATE, DELETE, READ, WRITE] {
+        kafka.allow("User:publisher", (TOPIC, "_millrace."), operation);
+    }
     kafka.allow("User:publisher", (TRANSACTIONAL_ID, "_millrace."), WRITE);
     pair.millrace.until_state("all/events", "live");
     pair.source.sql("SET ROLE app; ALTER TABLE item ADD price int; INSERT INTO item VALUES (6, 'secured', 1)");
@@ -140,7 +141,9 @@ fn the_main_job_behind_tls_and_logins_with_no_superuser() {
     for (role, services) in [("reader", &["capture"][..]), ("writer", &["apply"]), ("keeper", &millrace_rig::SERVICES)]
     {
         pair.source.sql(&format!("ALTER ROLE {role} PASSWORD 'hush-new'"));
-        services.iter().for_each(|service| pair.millrace.write(&format!("{service}/{role}"), "hush-new"));
+        for service in services.iter() {
+            pair.millrace.write(&format!("{service}/{role}"), "hush-new");
+        }
     }
     store.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'keeper'");
     pair.target.sql("DELETE FROM item WHERE id = 1");

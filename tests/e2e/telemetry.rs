@@ -15,9 +15,10 @@ fn each(list: &Value) -> impl Iterator<Item = &Value> {
 fn spans(collector: &Receiver) -> Vec<(String, Value)> {
     let mut spans = Vec::new();
     for resource in collector.json("/v1/traces").iter().flat_map(|export| each(&export["resourceSpans"])) {
-        let name = each(&resource["resource"]["attributes"]).find(|own| own["key"] == "service.name").unwrap();
-        let own = each(&resource["scopeSpans"]).flat_map(|scope| each(&scope["spans"]));
-        spans.extend(own.map(|span| (name["value"]["stringValue"].as_str().unwrap().to_owned(), span.clone())));
+        let name =
+            each(&resource["resource"]["attributes"]).find(|attribute| attribute["key"] == "service.name").unwrap();
+        let exported = each(&resource["scopeSpans"]).flat_map(|scope| each(&scope["spans"]));
+        spans.extend(exported.map(|span| (name["value"]["stringValue"].as_str().unwrap().to_owned(), span.clone())));
     }
     spans
 }
@@ -46,7 +47,7 @@ fn one_trace_follows_a_transaction_through_three_processes() {
         let parent =
             |(_, child): &(String, Value)| all.iter().find(|(_, span)| span["spanId"] == child["parentSpanId"]);
         let chain: Vec<_> =
-            std::iter::successors(all.iter().find(|(_, span)| span["name"] == "apply"), |own| parent(own))
+            std::iter::successors(all.iter().find(|(_, span)| span["name"] == "apply"), |span| parent(span))
                 .cloned()
                 .collect();
         (chain.len() == 3).then_some(chain)
@@ -67,7 +68,9 @@ fn one_trace_follows_a_transaction_through_three_processes() {
 
     // A control that runs alone reads the queues too.
     assert_says(&pair.millrace.ok(&["log", "source"]), &["confidential", "to mirror/target as 1"]);
-    SERVICES.iter().for_each(|service| assert_eq!(pair.millrace.stop(service), Some(0)));
+    for service in SERVICES {
+        assert_eq!(pair.millrace.stop(service), Some(0));
+    }
     let lines: Vec<Value> = pair.millrace.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(lines.iter().any(|line| line["level"] == "INFO" && line["message"] == "mirror/target is live"));
 }

@@ -70,7 +70,9 @@ impl Contender for Millrace {
 impl Drop for Millrace {
     fn drop(&mut self) {
         self.deployment.run(&["remove", "bench", "--store", &self.target.url()]);
-        for (collector, signal) in self.collector.iter().flat_map(|own| [(own, "traces"), (own, "metrics")]) {
+        for (collector, signal) in
+            self.collector.iter().flat_map(|collector| [(collector, "traces"), (collector, "metrics")])
+        {
             println!(
                 "  the collector has had {} kB of {signal}",
                 collector.bodies(&format!("/v1/{signal}")).concat().len() / 1000

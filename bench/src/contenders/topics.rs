@@ -45,7 +45,9 @@ impl<'a> Topics<'a> {
 
     pub(crate) fn records(&self) -> u64 {
         let mut count = 0;
-        self.of("").iter().for_each(|topic| self.stage.kafka.read(topic, |_| count += 1));
+        for topic in &self.of("") {
+            self.stage.kafka.read(topic, |_| count += 1);
+        }
         count - self.earlier
     }
 }

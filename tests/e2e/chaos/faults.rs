@@ -129,10 +129,16 @@ impl Fault {
             Kind::CrashBroker => broker.crash(),
             Kind::FreezeBroker => broker.signal("STOP"),
             Kind::StallQueue => {
-                world.brokers.iter().for_each(|broker| broker.0.signal("STOP"));
+                for broker in &world.brokers {
+                    broker.0.signal("STOP");
+                }
                 sleep(Duration::from_millis(2500));
-                ["capture0", "capture1"].iter().for_each(|name| world.shared.restart(name));
-                world.brokers.iter().for_each(|broker| broker.0.signal("CONT"));
+                for name in ["capture0", "capture1"] {
+                    world.shared.restart(name);
+                }
+                for broker in &world.brokers {
+                    broker.0.signal("CONT");
+                }
             }
             Kind::FullDisk => limit_files(world, "0"),
         }

@@ -79,7 +79,9 @@ fn play_round(world: &mut World, hand: &[Fault], rng: &mut Rng, tally: &mut Tall
             let tables: &[&str] = if choice == 0 { &["--table", "statement"] } else { &[] };
             let order =
                 |millrace: &millrace_rig::Deployment| millrace.run(&[&["load", STREAM], tables].concat()).code == 0;
-            world.installations().into_iter().for_each(|millrace| until("a load has begun", || order(millrace)));
+            for millrace in world.installations() {
+                until("a load has begun", || order(millrace));
+            }
             tally.loads += 1;
         }
         2 | 3 => _ = world.bank.sql(bank::LARGE),
@@ -93,7 +95,9 @@ fn play_round(world: &mut World, hand: &[Fault], rng: &mut Rng, tally: &mut Tall
     sleep(
         hand.iter().map(|fault| fault.kind.shortest()).fold(Duration::from_millis(rng.u64(300..2500)), Duration::max),
     );
-    hand.iter().for_each(|fault| fault.end(world));
+    for fault in &hand {
+        fault.end(world);
+    }
     let ended = Instant::now();
     until_recovered(world);
     tally.recoveries.push(ended.elapsed().as_secs_f64());

@@ -49,7 +49,7 @@ impl World {
         bank.sql(bank::TABLES);
         let queue = format!(
             "kafka://{}",
-            brokers.iter().map(|own| format!("127.0.0.1:{}", own.0.port)).collect::<Vec<_>>().join(",")
+            brokers.iter().map(|broker| format!("127.0.0.1:{}", broker.0.port)).collect::<Vec<_>>().join(",")
         );
         let definitions = |copy: &Database| {
             format!(

@@ -65,7 +65,7 @@ fn levelled(record: &Record, prefix: &str) -> Value {
 fn differences(path: String, theirs: &Value, ours: &Value, found: &mut BTreeSet<String>) {
     match (theirs, ours) {
         (Value::Object(a), Value::Object(b)) if a.keys().eq(b.keys()) => {
-            a.iter().for_each(|(name, own)| differences(format!("{path}.{name}"), own, &b[name], found))
+            a.iter().for_each(|(name, value)| differences(format!("{path}.{name}"), value, &b[name], found))
         }
         (Value::Array(a), Value::Array(b)) if a.len() == b.len() => {
             a.iter().zip(b).for_each(|(a, b)| differences(path.clone(), a, b, found))

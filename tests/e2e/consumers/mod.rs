@@ -80,7 +80,7 @@ fn rebuild(messages: &[Value]) -> BTreeMap<(String, i64), Map<String, Value>> {
         for change in changes([message]) {
             let table = change["table"].as_str().unwrap_or_default().to_owned();
             let earlier = change["key"]["id"].as_i64().and_then(|id| rows.remove(&(table.clone(), id)));
-            rows.retain(|(own, _), _| change["op"] != "truncate" || *own != table);
+            rows.retain(|(name, _), _| change["op"] != "truncate" || *name != table);
             if let Some(after) = change["after"].as_object() {
                 let mut row = earlier.unwrap_or_default();
                 row.extend(after.clone());

@@ -76,7 +76,7 @@ fn consumers_see_each_number_once_and_rebuild_the_tables_through_kills_and_reloa
             .filter_map(|it| it["after"]["hits"].as_i64())
             .collect();
         seen.dedup();
-        seen.retain(|own| *own > hits);
+        seen.retain(|count| *count > hits);
         assert_eq!(seen, (hits + 1..=rows.last().unwrap()["hits"].as_i64().unwrap()).collect::<Vec<_>>());
     }
     pair.millrace.ok(&["remove", "sales"]);
@@ -135,8 +135,9 @@ fn values_messages_and_schema_changes_have_their_published_form() {
     assert!(states.ends_with(&[&json!("loading"), &json!("live")]), "{states:?}");
 
     let xml = files(&pair.millrace, "xml").concat();
-    xml.lines()
-        .for_each(|line| _ = roxmltree::Document::parse(line).unwrap_or_else(|error| panic!("{error} in {line}")));
+    for line in xml.lines() {
+        roxmltree::Document::parse(line).unwrap_or_else(|error| panic!("{error} in {line}"));
+    }
     assert_says(
         &xml,
         &[

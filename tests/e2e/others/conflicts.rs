@@ -17,7 +17,9 @@ fn a_conflict_stops_is_forced_or_is_ignored() {
     source.sql(CHANGES);
     both.stop_with(&["[row_conflict", "public.person", "id=1", "is missing"]);
     both.expect("SELECT count(*) FROM person WHERE name = 'new'", "0");
-    STREAMS.iter().for_each(|stream| _ = millrace.ok(&["resume", stream, "--force"]));
+    for stream in STREAMS {
+        millrace.ok(&["resume", stream, "--force"]);
+    }
     both.converges();
     assert_eq!(millrace.conflicts().iter().filter(|conflict| conflict["resolution"] == "forced").count(), 8);
 
@@ -40,14 +42,14 @@ fn with_fire_triggers_each_database_runs_its_triggers_and_cascades() {
     let both = Both::new(&format!(
         "{FAMILY} INSERT INTO parent VALUES (1, 'a'), (2, 'b'), (3, 'c'); INSERT INTO child VALUES (10, 1), (20, 2), (30, 3)"
     ));
-    let (own, target) = (
+    let (local_rows, target) = (
         format!(
             "{FAMILY} CREATE TABLE seen (id int); CREATE TABLE note (parent int, FOREIGN KEY (parent) REFERENCES parent (id) ON DELETE CASCADE)"
         ),
         &both.pair.target,
     );
-    both.sql(&own);
-    target.sql(&own);
+    both.sql(&local_rows);
+    target.sql(&local_rows);
     let trigger = "CREATE TRIGGER watch AFTER UPDATE ON parent FOR EACH ROW";
     both.others[0].sql(&format!("{trigger} INSERT INTO seen VALUES (NEW.id)"));
     both.others[1].sql(&format!("{trigger} BEGIN INSERT INTO seen VALUES (NEW.id); END"));

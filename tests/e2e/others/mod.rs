@@ -47,23 +47,31 @@ impl Both {
 
     #[track_caller]
     pub(crate) fn sql(&self, script: &str) {
-        self.others.iter().for_each(|other| _ = other.sql(script));
+        for other in &self.others {
+            other.sql(script);
+        }
     }
 
     #[track_caller]
     pub(crate) fn expect(&self, query: &str, rows: &str) {
-        self.others.iter().for_each(|other| assert_eq!(other.sql(query), rows, "{}", other.url()));
+        for other in &self.others {
+            assert_eq!(other.sql(query), rows, "{}", other.url());
+        }
     }
 
     #[track_caller]
     pub(crate) fn converges(&self) {
         self.pair.millrace.wait();
-        self.others.iter().for_each(|other| other.assert_equals(&self.pair.source));
+        for other in &self.others {
+            other.assert_equals(&self.pair.source);
+        }
     }
 
     #[track_caller]
     pub(crate) fn stop_with(&self, phrases: &[&str]) {
-        STREAMS.iter().for_each(|stream| _ = stops_with(&self.pair, stream, phrases));
+        for stream in STREAMS {
+            stops_with(&self.pair, stream, phrases);
+        }
     }
 }
 

@@ -18,7 +18,7 @@ const TAMPER: &str = "
 
 fn differences(pair: &Pair, stream: &str) -> Vec<Value> {
     let found: Value = serde_json::from_str(&pair.millrace.run(&["diff", stream, "--json"]).stdout).unwrap();
-    let brief = |own: &Value| json!([own["table"], own["op"], own["key"]]);
+    let brief = |difference: &Value| json!([difference["table"], difference["op"], difference["key"]]);
     let mut found: Vec<_> = found["differences"].as_array().unwrap().iter().map(brief).collect();
     found.sort_by_key(Value::to_string);
     found
@@ -45,11 +45,15 @@ fn diff_finds_exactly_what_was_tampered_with_and_repair_corrects_it() {
         json!(["public.tick", "delete", { "n": 1, "note": null }]),
         json!(["public.tick", "insert", { "n": 2, "note": "why?" }]),
     ];
-    STREAMS.iter().for_each(|stream| assert_eq!(differences(&both.pair, stream), wanted));
+    for stream in STREAMS {
+        assert_eq!(differences(&both.pair, stream), wanted);
+    }
 
     millrace.ok(&["load", "s", "--table", "item", "--key", "5"]);
     millrace.ok(&["load", "s", "--table", "item", "--where", "label = 'changed' or id > 5000"]);
-    STREAMS.iter().for_each(|stream| assert_eq!(differences(&both.pair, stream), wanted[3..]));
+    for stream in STREAMS {
+        assert_eq!(differences(&both.pair, stream), wanted[3..]);
+    }
     millrace.ok(&["repair", "s"]);
     assert_eq!(writes.0.try_wait().unwrap(), None, "the source is still written to");
     drop(writes);

@@ -46,7 +46,9 @@ fn random_migrations_amid_rows_take_effect_once_through_kills() {
         let columns = format!(
             "SELECT string_agg(attname, ',' ORDER BY attnum) FROM pg_attribute WHERE attrelid = '{table}'::regclass AND attnum > 0 AND NOT attisdropped"
         );
-        both.others.iter().for_each(|other| assert_eq!(other.columns(table), both.pair.source.sql(&columns)));
+        for other in &both.others {
+            assert_eq!(other.columns(table), both.pair.source.sql(&columns));
+        }
     }
     let indexes = both.pair.source.sql("SELECT count(*) FROM pg_indexes WHERE indexname ~ '^i[0-9]'");
     let query = "SELECT count(DISTINCT index_name) FROM information_schema.statistics WHERE table_schema = database() AND index_name LIKE 'i%'";

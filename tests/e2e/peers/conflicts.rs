@@ -20,7 +20,7 @@ fn each_kind(winner: &str) -> Group {
 
 fn recorded(group: &Group, stream: &str, id: i64) -> Value {
     let all = group.millrace.list("conflicts", &["conflicts", stream]);
-    all.into_iter().find(|own| own["key"]["id"] == id).unwrap_or_default()
+    all.into_iter().find(|conflict| conflict["key"]["id"] == id).unwrap_or_default()
 }
 
 #[test]
@@ -37,10 +37,11 @@ fn the_later_change_wins_and_both_rows_are_recorded() {
         (&json!({"id": 1, "name": "us", "email": "1"}), &json!("eu"))
     );
     assert_eq!(recorded(&group, "world/us-eu", 4)["kind"], "row_missing");
-    let clashes: Vec<_> = group.millrace.conflicts().into_iter().filter(|own| own["kind"] == "unique_clash").collect();
+    let clashes: Vec<_> =
+        group.millrace.conflicts().into_iter().filter(|conflict| conflict["kind"] == "unique_clash").collect();
     let removed = json!({"id": 20, "name": "eu", "email": "x"});
     assert!(
-        clashes.iter().any(|own| own[if own["incoming_wins"] == true { "local" } else { "incoming" }] == removed),
+        clashes.iter().any(|clash| clash[if clash["incoming_wins"] == true { "local" } else { "incoming" }] == removed),
         "{clashes:?}"
     );
     assert_says(&group.millrace.ok(&["conflicts"]), &["discarded: the row to update in public.person with key (id=1)"]);
@@ -195,8 +196,10 @@ fn a_row_that_loses_its_parent_is_removed_everywhere_and_kept_in_the_record() {
     assert_eq!(group.members[2].sql(ids), "{4,6}\n30000\n{4}");
     group.members[0].sql("ALTER TABLE child ADD FOREIGN KEY (parent) REFERENCES parent; ALTER TABLE toy ADD FOREIGN KEY (child) REFERENCES child");
     let conflicts = group.millrace.conflicts();
-    let losing = |own: &Value| own[if own["incoming_wins"] == true { "local" } else { "incoming" }].clone();
-    let orphans: Vec<Value> = conflicts.iter().filter(|own| own["kind"] == "parent_missing").map(losing).collect();
+    let losing =
+        |conflict: &Value| conflict[if conflict["incoming_wins"] == true { "local" } else { "incoming" }].clone();
+    let orphans: Vec<Value> =
+        conflicts.iter().filter(|conflict| conflict["kind"] == "parent_missing").map(losing).collect();
     for row in [json!({"id": 1, "parent": 1, "note": "orphan"}), json!({"id": 1, "child": 1, "code": null})] {
         assert!(orphans.contains(&row), "{orphans:?}");
     }

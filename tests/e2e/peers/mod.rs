@@ -46,14 +46,18 @@ impl Group {
     #[track_caller]
     fn converges(&self) {
         self.millrace.wait();
-        self.members[1..].iter().for_each(|member| member.assert_equals(&self.members[0]));
+        for member in &self.members[1..] {
+            member.assert_equals(&self.members[0]);
+        }
     }
 
     /// Runs each statement at its member, in order, while none hears of another's.
     #[track_caller]
     fn concurrently(&self, writes: &[(usize, &str)]) {
         self.millrace.ok(&["pause", "world"]);
-        writes.iter().for_each(|(member, sql)| _ = self.members[*member].sql(sql));
+        for (member, sql) in writes.iter() {
+            self.members[*member].sql(sql);
+        }
         self.millrace.ok(&["resume", "world"]);
         self.converges();
     }
@@ -61,8 +65,8 @@ impl Group {
     /// The last transaction that each stream has been given.
     fn sequences(&self) -> Vec<(String, u64)> {
         let streams = self.millrace.list("streams", &["status"]);
-        let of = |own: &serde_json::Value| {
-            (own["destination"].as_str().unwrap().into(), own["routed_sequence"].as_u64().unwrap())
+        let of = |stream: &serde_json::Value| {
+            (stream["destination"].as_str().unwrap().into(), stream["routed_sequence"].as_u64().unwrap())
         };
         streams.iter().map(of).collect()
     }

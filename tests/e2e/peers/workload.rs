@@ -71,7 +71,9 @@ fn run(winner: &str, over_kafka: bool) {
             calls.fetch_add(1, Relaxed);
             // Between bursts they trickle, or an unoptimised build on a crowded machine would never catch up.
             let rests = |_: &u8| calls.load(Relaxed) >= due.load(Relaxed) && !is_over.load(Relaxed);
-            (0..200).take_while(rests).for_each(|_| std::thread::sleep(std::time::Duration::from_millis(20)));
+            for _ in (0..200).take_while(rests) {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
         }
     };
     std::thread::scope(|scope| {
@@ -80,7 +82,9 @@ fn run(winner: &str, over_kafka: bool) {
             let member = server.existing(&member.name);
             writers.push(scope.spawn(|| write(member, rng)));
         };
-        group.members[..3].iter().for_each(|member| start(member, rng.fork()));
+        for member in &group.members[..3] {
+            start(member, rng.fork());
+        }
         let go_on = || {
             due.store(calls.load(Relaxed) + 3, Relaxed);
             until("more has been written", || calls.load(Relaxed) >= due.load(Relaxed));
@@ -115,19 +119,19 @@ fn run(winner: &str, over_kafka: bool) {
     );
     let conflicts = group.millrace.conflicts();
     for kind in ["row_exists", "row_missing", "row_changed", "unique_clash"] {
-        let count = conflicts.iter().filter(|own| own["kind"] == kind).count();
+        let count = conflicts.iter().filter(|conflict| conflict["kind"] == kind).count();
         println!("{count} of {kind}");
         assert!(count > 0, "no {kind}");
     }
-    assert!(
-        !conflicts
-            .iter()
-            .any(|own| own["table"] == "public.ticket" && own["op"] == "insert" && own["kind"] == "row_exists")
-    );
+    assert!(!conflicts.iter().any(|conflict| conflict["table"] == "public.ticket"
+        && conflict["op"] == "insert"
+        && conflict["kind"] == "row_exists"));
 
     // Nothing goes round, and what was kept to settle conflicts goes.
     let sequences = group.sequences();
-    group.members.iter().for_each(|member| member.until("SELECT count(*) = 0 FROM millrace.peer_versions"));
+    for member in &group.members {
+        member.until("SELECT count(*) = 0 FROM millrace.peer_versions");
+    }
     group.converges();
     assert_eq!(group.sequences(), sequences);
     group.concurrently(&[

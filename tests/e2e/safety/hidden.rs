@@ -317,8 +317,8 @@ fn default_privileges_at_the_target_open_nothing_that_the_source_has_closed() {
     );
     assert_eq!(pair.target.sql(&rights), pair.source.sql(&rights));
     // The source has nothing to say about a role that only the target has.
-    let own = format!(
+    let privileges = format!(
         "has_table_privilege('{analyst}', 'later', 'SELECT'), has_table_privilege('{analyst}', 'millrace.definitions', 'UPDATE')"
     );
-    assert_eq!(pair.target.sql(&format!("SELECT {own}")), "t|f");
+    assert_eq!(pair.target.sql(&format!("SELECT {privileges}")), "t|f");
 }

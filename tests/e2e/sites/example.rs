@@ -9,8 +9,8 @@ use crate::assert_says;
 
 fn files(field: &Field, rep: usize, prefix: &str) -> Vec<(String, Vec<u8>)> {
     let entries = field.mailbox(rep).read_dir().unwrap().map(|entry| entry.unwrap());
-    let own = entries.filter(|entry| entry.file_name().to_str().unwrap().starts_with(prefix));
-    let mut all: Vec<_> = own
+    let matching = entries.filter(|entry| entry.file_name().to_str().unwrap().starts_with(prefix));
+    let mut all: Vec<_> = matching
         .filter_map(|entry| Some((entry.file_name().into_string().unwrap(), fs::read(entry.path()).ok()?)))
         .collect();
     all.sort();
@@ -18,9 +18,9 @@ fn files(field: &Field, rep: usize, prefix: &str) -> Vec<(String, Vec<u8>)> {
 }
 
 fn put(field: &Field, rep: usize, files: &[(String, Vec<u8>)]) {
-    files
-        .iter()
-        .for_each(|(name, bytes)| fs::write(field.mailbox(rep).join(format!("copy of {name}")), bytes).unwrap());
+    for (name, bytes) in files.iter() {
+        fs::write(field.mailbox(rep).join(format!("copy of {name}")), bytes).unwrap();
+    }
 }
 
 #[test]
@@ -58,7 +58,9 @@ fn each_rep_has_its_slice_and_rows_follow_their_links_schema_changes_and_passthr
     );
     millrace.ok(&["passthrough", "field", "--sql", "INSERT INTO visit SELECT id + 1 FROM visit"]);
     field.converges();
-    (1..=3).for_each(|rep| assert_eq!(field.at(rep).sql("SELECT sum(id) FROM visit"), "3"));
+    for rep in 1..=3 {
+        assert_eq!(field.at(rep).sql("SELECT sum(id) FROM visit"), "3");
+    }
     assert_eq!(seen(1), "+customer +orders +order_line", "no table has been loaded again");
 
     office.sql("ALTER TABLE order_line ALTER quantity TYPE bigint USING quantity * 2; INSERT INTO link VALUES (1, 3); TRUNCATE contact");
@@ -98,7 +100,9 @@ fn each_stray_message_is_set_aside_with_its_reason_and_a_missing_one_is_asked_fo
         files(&field, 1, "to-site")
     };
     let lost = spend(1);
-    lost.iter().for_each(|(name, _)| fs::remove_file(field.mailbox(1).join(name)).unwrap());
+    for (name, _) in &lost {
+        fs::remove_file(field.mailbox(1).join(name)).unwrap();
+    }
     let (name, mut bytes) = spend(2).pop().unwrap();
     put(&field, 1, &[(format!("half {name}"), bytes[..bytes.len() / 2].to_vec())]);
     *bytes.last_mut().unwrap() ^= 1;
@@ -123,7 +127,9 @@ fn each_stray_message_is_set_aside_with_its_reason_and_a_missing_one_is_asked_fo
     field.at(1).sql("INSERT INTO expense (rep_id, amount) VALUES (1, '3.00')");
     field.exchange(1);
     field.exchange(1);
-    ["1.db-wal", "1.db-shm"].iter().for_each(|name| _ = fs::remove_file(millrace.folder().join(name)));
+    for name in ["1.db-wal", "1.db-shm"] {
+        fs::remove_file(millrace.folder().join(name));
+    }
     fs::write(&file, copy).unwrap();
     spend(4);
     field
@@ -155,7 +161,7 @@ fn a_site_is_extracted_and_then_exchanges_over_http_on_a_schedule_until_its_key_
 
     // A download that has broken off goes on behind what it has.
     field.millrace.wait();
-    let (name, bytes) = files(&field, 2, "to-site").into_iter().max_by_key(|own| own.1.len()).unwrap();
+    let (name, bytes) = files(&field, 2, "to-site").into_iter().max_by_key(|file| file.1.len()).unwrap();
     fs::create_dir(field.millrace.folder().join("box-2")).unwrap();
     field.millrace.write(&format!("box-2/.{name}"), &bytes[..1000]);
     fs::write(field.mailbox(2).join(&name), [&[0; 1000], &bytes[1000..]].concat()).unwrap();

@@ -56,8 +56,8 @@ enum Laptop {
 impl Laptop {
     fn try_sql(&self, script: &str) -> Result<String, String> {
         match self {
-            Laptop::Sqlite(own) => own.try_sql(script),
-            Laptop::Postgres(own) => own.try_sql(script),
+            Laptop::Sqlite(database) => database.try_sql(script),
+            Laptop::Postgres(database) => database.try_sql(script),
         }
     }
 
@@ -68,8 +68,8 @@ impl Laptop {
 
     fn url(&self) -> String {
         match self {
-            Laptop::Sqlite(own) => own.url(),
-            Laptop::Postgres(own) => own.url(),
+            Laptop::Sqlite(database) => database.url(),
+            Laptop::Postgres(database) => database.url(),
         }
     }
 }
@@ -144,24 +144,33 @@ impl Field {
 
     /// What the site has, and what it should.
     fn rows(&self, rep: usize) -> [String; 2] {
-        let own = self.at(rep).try_sql(&slice_sql(None)).unwrap_or_else(|error| error);
-        [sorted(&own), sorted(&self.office.sql(&slice_sql(Some(&rep.to_string()))))]
+        let at_site = self.at(rep).try_sql(&slice_sql(None)).unwrap_or_else(|error| error);
+        [sorted(&at_site), sorted(&self.office.sql(&slice_sql(Some(&rep.to_string()))))]
     }
 
     #[track_caller]
     fn has_slice(&self, rep: usize) {
-        let [own, due] = self.rows(rep);
+        let [at_site, due] = self.rows(rep);
         let only = |a: &str, b: &str| {
             a.lines().filter(|line| !b.lines().any(|other| other == *line)).take(10).collect::<Vec<_>>().join("\n")
         };
-        assert!(own == due, "rep {rep} has too much:\n{}\nand lacks:\n{}", only(&own, &due), only(&due, &own));
+        assert!(
+            at_site == due,
+            "rep {rep} has too much:\n{}\nand lacks:\n{}",
+            only(&at_site, &due),
+            only(&due, &at_site)
+        );
     }
 
     #[track_caller]
     fn converges(&self) {
         self.millrace.wait();
-        (1..=3).for_each(|rep| _ = self.sync(rep));
-        (1..=3).for_each(|rep| self.has_slice(rep));
+        for rep in 1..=3 {
+            self.sync(rep);
+        }
+        for rep in 1..=3 {
+            self.has_slice(rep);
+        }
     }
 
     /// For what takes several exchanges.
@@ -169,8 +178,8 @@ impl Field {
     fn until_equal(&self, rep: usize) {
         until("the site has its slice", || {
             self.exchange(rep);
-            let [own, due] = self.rows(rep);
-            own == due
+            let [at_site, due] = self.rows(rep);
+            at_site == due
         });
     }
 }

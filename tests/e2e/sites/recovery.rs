@@ -42,7 +42,9 @@ fn a_subscription_under_a_new_name_takes_over_the_sites_and_their_unsent_changes
         .define(&field.definitions("").replace("subscriptions.field", "subscriptions.reps"), &[])
         .expect(0, &[]);
     field.millrace.wait();
-    (1..=3).for_each(|rep| field.until_equal(rep));
+    for rep in 1..=3 {
+        field.until_equal(rep);
+    }
     assert_eq!(field.office.sql("SELECT count(*) FROM expense WHERE amount = 5"), "2");
     assert_eq!(field.site(1)["stream"], "reps/rep-1");
 }

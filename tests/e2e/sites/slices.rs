@@ -75,8 +75,8 @@ fn joins_may_have_conditions_partitions_unions_and_tables_that_are_not_sent() {
     ] {
         pair.source.sql(changes);
         pair.millrace.wait();
-        let own = pair.target.sql(&all.replace("TASKS", "true").replace("STEPS", "true"));
-        assert_eq!(sorted(&own), sorted(&pair.source.sql(&slice)), "after {changes}");
-        assert!(!own.is_empty() && pair.target.sql("SELECT count(*) FROM team") == "0");
+        let copied = pair.target.sql(&all.replace("TASKS", "true").replace("STEPS", "true"));
+        assert_eq!(sorted(&copied), sorted(&pair.source.sql(&slice)), "after {changes}");
+        assert!(!copied.is_empty() && pair.target.sql("SELECT count(*) FROM team") == "0");
     }
 }

@@ -26,7 +26,9 @@ fn they_reach_the_source_once_and_the_others_and_only_what_the_source_adds_comes
     );
     field.at(2).sql("INSERT INTO expense (rep_id, amount) VALUES (2, 7); DELETE FROM orders WHERE id = 2");
     field.at(3).sql("INSERT INTO expense (rep_id, amount) VALUES (3, '8.00')");
-    (1..=3).for_each(|rep| _ = field.sync(rep));
+    for rep in 1..=3 {
+        field.sync(rep);
+    }
     millrace.wait();
     field.at(1).sql("UPDATE contact SET name = 'second'");
     field.sync(1);
@@ -95,13 +97,15 @@ fn a_rejected_change_is_taken_back_and_kept_and_conflicts_follow_the_rule() {
         "shipped|office\n1|30.00|fuel\n2|81.00|hotel"
     );
     let conflicts = millrace.conflicts();
-    assert_eq!(conflicts.iter().filter(|own| own["resolution"] == "rejected").count(), 9);
+    assert_eq!(conflicts.iter().filter(|conflict| conflict["resolution"] == "rejected").count(), 9);
 
     // Once the cause is gone, either end can try again.
     office.sql("INSERT INTO product VALUES (3, 'Oats', 1); UPDATE customer SET email = NULL");
-    office.sql(conflicts.iter().find(|own| own["table"] == "public.customer").unwrap()["sql"].as_str().unwrap());
+    office.sql(
+        conflicts.iter().find(|conflict| conflict["table"] == "public.customer").unwrap()["sql"].as_str().unwrap(),
+    );
     let rejected = field.site(1)["rejected"].as_array().unwrap().clone();
-    let line = rejected.iter().find(|own| own["said"][0].as_str().unwrap().contains("order_line")).unwrap();
+    let line = rejected.iter().find(|change| change["said"][0].as_str().unwrap().contains("order_line")).unwrap();
     millrace.ok(&["remote", "retry", &line["number"].to_string(), "--database", "sqlite:1.db"]);
     millrace.ok(&["remote", "discard", "--database", "sqlite:1.db"]);
     millrace.run(&["remote", "retry", "--database", "sqlite:1.db"]).expect(1, &["no such rejected change"]);

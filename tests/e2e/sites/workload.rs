@@ -110,7 +110,9 @@ fn carry(
             _ => late.push((to[0].join(name), bytes)),
         }
     }
-    late.extract_if(.., |_| rng.u8(..6) > 0).for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+    for (path, bytes) in late.extract_if(.., |_| rng.u8(..6) > 0) {
+        fs::write(path, bytes).unwrap();
+    }
 }
 
 #[test]
@@ -124,7 +126,9 @@ fn all_converge_and_nothing_is_applied_twice_whatever_the_carrier_does() {
     field.millrace.serve(&field.store, &field.definitions("on_conflict = 'force'"), &[]);
     field.millrace.wait();
     let boxes = [1, 2, 3].map(|rep| field.millrace.folder().join(format!("rep-{rep}")));
-    boxes.iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    for folder in &boxes {
+        fs::create_dir(folder).unwrap();
+    }
     let (mut round, mut written, booked) = (0, 0, "SELECT note FROM booked");
     until("all have converged", || {
         round += 1;

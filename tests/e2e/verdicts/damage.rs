@@ -27,22 +27,22 @@ const DOUBLE: &str = "CREATE OR REPLACE FUNCTION double(n int) RETURNS int LANGU
 /// Each is the word by which `diff` names it, its ways, and what undoes any of them. `?` is some row's id.
 #[rustfmt::skip]
 fn damages() -> Vec<(&'static str, Vec<String>, String)> {
-    let own = |name, ways: &[&str], undo: &str| (name, ways.iter().map(|way| way.to_string()).collect(), undo.to_owned());
+    let damage = |name, ways: &[&str], undo: &str| (name, ways.iter().map(|way| way.to_string()).collect(), undo.to_owned());
     vec![
-        own("public.part", &["DELETE FROM part WHERE id = ?", "UPDATE part SET item = NULL WHERE id = ?", "INSERT INTO part VALUES (100 + ?)"], ""),
-        own("twice", &[&format!("{DOUBLE} 3 * n; UPDATE item SET n = n WHERE id = ?; {DOUBLE} 2 * n")], ""),
-        own("item_id_seq", &["SELECT setval('item_id_seq', 1 + ? / 2)", "ALTER SEQUENCE item_id_seq INCREMENT 3"], "ALTER SEQUENCE item_id_seq INCREMENT 1"),
-        own("70001", &["SELECT lo_put(70001, ?, 'x')", "SELECT lo_unlink(70001)"], &format!("SELECT lo_unlink(oid) FROM pg_largeobject_metadata; {LARGE_OBJECT}")),
-        own("by_label", &["DROP INDEX by_label", "DROP INDEX by_label; CREATE INDEX by_label ON item (label DESC)"], ""),
-        own("positive", &["ALTER TABLE item DROP CONSTRAINT positive", "ALTER TABLE item DROP CONSTRAINT positive, ADD CONSTRAINT positive CHECK (n > -?)"], ""),
-        own("of_item", &["ALTER TABLE part DROP CONSTRAINT of_item", "ALTER TABLE part ALTER CONSTRAINT of_item DEFERRABLE"], ""),
-        own("default", &["ALTER TABLE item ALTER n DROP DEFAULT", "ALTER TABLE item ALTER n SET DEFAULT 1 + ?"], ""),
-        own("answer", &["DROP FUNCTION answer", "CREATE OR REPLACE FUNCTION answer() RETURNS int LANGUAGE sql AS 'SELECT -?'"], ""),
-        own("large", &["DROP VIEW large", "CREATE OR REPLACE VIEW large AS SELECT id FROM item WHERE n > -?"], ""),
-        own("public.item", &["REVOKE SELECT ON item FROM PUBLIC", "GRANT DELETE ON item TO PUBLIC"], "REVOKE DELETE ON item FROM PUBLIC"),
-        own("watch", &["DROP TRIGGER watch ON item", "ALTER TABLE item DISABLE TRIGGER watch"], ""),
-        own("low", &["DROP POLICY low ON part", "ALTER POLICY low ON part USING (id < ?)"], ""),
-        own("mood", &["ALTER TYPE mood RENAME VALUE 'glad' TO 'other'"], "ALTER TYPE mood RENAME VALUE 'other' TO 'glad'"),
+        damage("public.part", &["DELETE FROM part WHERE id = ?", "UPDATE part SET item = NULL WHERE id = ?", "INSERT INTO part VALUES (100 + ?)"], ""),
+        damage("twice", &[&format!("{DOUBLE} 3 * n; UPDATE item SET n = n WHERE id = ?; {DOUBLE} 2 * n")], ""),
+        damage("item_id_seq", &["SELECT setval('item_id_seq', 1 + ? / 2)", "ALTER SEQUENCE item_id_seq INCREMENT 3"], "ALTER SEQUENCE item_id_seq INCREMENT 1"),
+        damage("70001", &["SELECT lo_put(70001, ?, 'x')", "SELECT lo_unlink(70001)"], &format!("SELECT lo_unlink(oid) FROM pg_largeobject_metadata; {LARGE_OBJECT}")),
+        damage("by_label", &["DROP INDEX by_label", "DROP INDEX by_label; CREATE INDEX by_label ON item (label DESC)"], ""),
+        damage("positive", &["ALTER TABLE item DROP CONSTRAINT positive", "ALTER TABLE item DROP CONSTRAINT positive, ADD CONSTRAINT positive CHECK (n > -?)"], ""),
+        damage("of_item", &["ALTER TABLE part DROP CONSTRAINT of_item", "ALTER TABLE part ALTER CONSTRAINT of_item DEFERRABLE"], ""),
+        damage("default", &["ALTER TABLE item ALTER n DROP DEFAULT", "ALTER TABLE item ALTER n SET DEFAULT 1 + ?"], ""),
+        damage("answer", &["DROP FUNCTION answer", "CREATE OR REPLACE FUNCTION answer() RETURNS int LANGUAGE sql AS 'SELECT -?'"], ""),
+        damage("large", &["DROP VIEW large", "CREATE OR REPLACE VIEW large AS SELECT id FROM item WHERE n > -?"], ""),
+        damage("public.item", &["REVOKE SELECT ON item FROM PUBLIC", "GRANT DELETE ON item TO PUBLIC"], "REVOKE DELETE ON item FROM PUBLIC"),
+        damage("watch", &["DROP TRIGGER watch ON item", "ALTER TABLE item DISABLE TRIGGER watch"], ""),
+        damage("low", &["DROP POLICY low ON part", "ALTER POLICY low ON part USING (id < ?)"], ""),
+        damage("mood", &["ALTER TYPE mood RENAME VALUE 'glad' TO 'other'"], "ALTER TYPE mood RENAME VALUE 'other' TO 'glad'"),
     ]
 }
 
@@ -95,7 +95,7 @@ fn neither_objects_to_a_healthy_target_under_writes_and_migrations() {
                 );
             }
         });
-        for (round, migration) in (1..=2).flat_map(|round| migrations.map(|own| (round, own))) {
+        for (round, migration) in (1..=2).flat_map(|round| migrations.map(|migration| (round, migration))) {
             // It may come before, during or after the comparison.
             let (source, migration) = (&pair.source, migration.replace('?', &round.to_string()));
             let migrating = scope.spawn(move || source.sql(&format!("SELECT pg_sleep(random() / 2); {migration}")));

@@ -28,7 +28,7 @@ pub(crate) fn run(input: &[u8]) -> bool {
     let row: Vec<Value<'_>> =
         pieces.map(Value::Text).chain(std::iter::repeat(Value::Null)).take(COLUMNS.len()).collect();
     let mut find = |name: &str| {
-        let at = COLUMNS.iter().position(|(own, _)| *own == name).ok_or("there is no such column")?;
+        let at = COLUMNS.iter().position(|(column, _)| *column == name).ok_or("there is no such column")?;
         Ok((at, ColumnTraits { base_type: COLUMNS[at].1, class: 'b', order: Order::Bytes, ..ColumnTraits::default() }))
     };
     let holds = Expression::compile(text, true, &mut find).is_ok_and(|filter| filter.holds(&row).is_ok());

@@ -9,7 +9,9 @@ use crate::{APART, pieces};
 /// Fails unless readers take all of it, with no gap.
 pub(crate) fn read_back(frames: impl IntoIterator<Item = Sealed>) -> Vec<Event> {
     let mut reader = Reader::new(Cursor::default());
-    frames.into_iter().flat_map(|sealed| sealed.messages).for_each(|message| reader.push(0, &message).unwrap());
+    for message in frames.into_iter().flat_map(|sealed| sealed.messages) {
+        reader.push(0, &message).unwrap();
+    }
     std::iter::from_fn(|| reader.pop()).inspect(|event| assert!(!matches!(event, Event::Gap { .. }))).collect()
 }
 
@@ -25,8 +27,9 @@ pub(crate) fn run(input: &[u8]) -> bool {
                     .push(&message)
                     .is_ok_and(|entry| matches!(entry, Some((_, LoadEntry::Rows(_)))) && payload[0] > 2);
         }
-        std::iter::from_fn(|| reader.pop())
-            .for_each(|event| routing.take_in(&event, &mut std::collections::BTreeMap::new()));
+        for event in std::iter::from_fn(|| reader.pop()) {
+            routing.take_in(&event, &mut std::collections::BTreeMap::new());
+        }
     }
     read_back(routing.outputs[0].take_sealed());
     is_understood

@@ -35,8 +35,10 @@ mod tests {
         let found = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("findings").read_dir().unwrap();
         for path in found.map(|entry| entry.unwrap().path()) {
             let name = path.file_name().unwrap().to_str().unwrap();
-            let (target, input) =
-                (TARGETS.iter().find(|own| name.starts_with(own.name)).expect(name), std::fs::read(&path).unwrap());
+            let (target, input) = (
+                TARGETS.iter().find(|target| name.starts_with(target.name)).expect(name),
+                std::fs::read(&path).unwrap(),
+            );
             assert!(std::panic::catch_unwind(|| (target.run)(&input)).is_ok(), "{name}");
         }
     }

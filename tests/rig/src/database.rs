@@ -48,10 +48,12 @@ impl Postgres {
 
     /// Replaces its files with a copy of the other's, as a snapshot of the disk has them. It is left stopped.
     pub fn copy_from(&self, other: &Postgres) {
-        let [own, others] = [self, other].map(|server| server.0.folder.join("data"));
-        [self, other].iter().for_each(|server| server.0.crash());
-        std::fs::remove_dir_all(&own).unwrap();
-        output(Command::new("cp").arg("-a").args([others, own]));
+        let [folder, others] = [self, other].map(|server| server.0.folder.join("data"));
+        for server in [self, other].iter() {
+            server.0.crash();
+        }
+        std::fs::remove_dir_all(&folder).unwrap();
+        output(Command::new("cp").arg("-a").args([others, folder]));
         other.0.restart();
     }
 
@@ -137,8 +139,8 @@ impl Database {
 
     #[track_caller]
     pub fn assert_equals(&self, source: &Database) {
-        let (own, wanted) = (self.contents(), source.contents());
-        assert!(own == wanted, "the tables differ\nsource:\n{wanted:.3000}\ntarget:\n{own:.3000}");
+        let (found, wanted) = (self.contents(), source.contents());
+        assert!(found == wanted, "the tables differ\nsource:\n{wanted:.3000}\ntarget:\n{found:.3000}");
     }
 
     /// Restores a dump in place of all that it has.
@@ -168,10 +170,10 @@ impl Database {
 
     #[track_caller]
     pub fn assert_same_schema(&self, source: &Database) {
-        let (own, wanted) = (self.schema_dump(), source.schema_dump());
-        let same = own.lines().zip(wanted.lines()).take_while(|(own, wanted)| own == wanted).count();
+        let (found, wanted) = (self.schema_dump(), source.schema_dump());
+        let same = found.lines().zip(wanted.lines()).take_while(|(found, wanted)| found == wanted).count();
         let near = |dump: &str| dump.lines().skip(same.saturating_sub(6)).take(14).collect::<Vec<_>>().join("\n");
-        assert!(own == wanted, "the schemas differ\nsource:\n{}\ntarget:\n{}", near(&wanted), near(&own));
+        assert!(found == wanted, "the schemas differ\nsource:\n{}\ntarget:\n{}", near(&wanted), near(&found));
     }
 }
 

@@ -24,7 +24,9 @@ impl Connector {
             "slot.name": name, "publication.name": name, "topic.prefix": name,
             "key.converter": "org.apache.kafka.connect.json.JsonConverter", "value.converter": "org.apache.kafka.connect.json.JsonConverter",
         });
-        more.as_object().unwrap().iter().for_each(|(key, value)| config[key] = value.clone());
+        for (key, value) in more.as_object().unwrap().iter() {
+            config[key] = value.clone();
+        }
         let connector = Self { name: name.into(), port: connect.port };
         output(connector.request("PUT", "config").args(["--json", &config.to_string()]));
         source.until(&format!(

@@ -157,8 +157,8 @@ impl Deployment {
         self.write("start.toml", definitions);
         let address = self.address.clone();
         for service in SERVICES {
-            let own: &[&str] = if service == "control" { &["--listen", &address, "-f", "start.toml"] } else { &[] };
-            self.start(service, &[&["serve", service, "--store", &store.url()], own, more].concat());
+            let flags: &[&str] = if service == "control" { &["--listen", &address, "-f", "start.toml"] } else { &[] };
+            self.start(service, &[&["serve", service, "--store", &store.url()], flags, more].concat());
         }
     }
 
@@ -227,7 +227,9 @@ impl Deployment {
         });
         let commands: Vec<_> = error.split('`').filter_map(|part| part.strip_prefix("millrace ")).collect();
         assert!(!commands.is_empty(), "{error}");
-        commands.iter().for_each(|command| _ = self.ok(&command.split(' ').collect::<Vec<_>>()));
+        for command in commands.iter() {
+            self.ok(&command.split(' ').collect::<Vec<_>>());
+        }
     }
 
     #[track_caller]

@@ -108,8 +108,9 @@ impl Kafka {
             Some(metadata.topics()[0].partitions().len()).filter(|count| *count > 0)
         });
         let mut partitions = TopicPartitionList::new();
-        (0..unread as i32)
-            .for_each(|number| partitions.add_partition_offset(topic, number, Offset::Beginning).unwrap());
+        for number in 0..unread as i32 {
+            partitions.add_partition_offset(topic, number, Offset::Beginning).unwrap();
+        }
         consumer.assign(&partitions).unwrap();
         let mut ended = Vec::new();
         while unread > 0 {

@@ -149,14 +149,14 @@ impl Other {
                 let bytes = format!("decode(nullif(line[{at}], 'NULL'), 'hex')");
                 plain(if kind == "bytea" { bytes } else { format!("convert_from({bytes}, 'UTF8')::{kind}") }, kind)
             });
-            let own = columns.iter().map(|[_, name, kind]| plain(name.clone(), kind));
+            let expressions = columns.iter().map(|[_, name, kind]| plain(name.clone(), kind));
             let rows =
                 |values: Vec<String>, from: &str| format!("SELECT ROW({})::text AS row FROM {from}", values.join(", "));
             let theirs = rows(
                 back.collect(),
                 "(SELECT string_to_array(line, '|') FROM pg_temp.dumped OFFSET 0) AS split (line)",
             );
-            let (ours, dump) = (rows(own.collect(), &format!("ONLY {table}")), self.dump(&name, &columns));
+            let (ours, dump) = (rows(expressions.collect(), &format!("ONLY {table}")), self.dump(&name, &columns));
             script += &format!(
                 "TRUNCATE pg_temp.dumped; COPY pg_temp.dumped FROM STDIN;\n{dump}{}\\.\n
                  SELECT $name${name}$name$, sum(side), left(row, 400) FROM (SELECT 1 AS side, * FROM ({theirs}) t UNION ALL SELECT -1, * FROM ({ours}) o) AS sides

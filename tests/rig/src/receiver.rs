@@ -52,7 +52,14 @@ impl Receiver {
 
     /// The bodies that have come to `path`, oldest first.
     pub fn bodies(&self, path: &str) -> Vec<Vec<u8>> {
-        self.shared.posts.lock().unwrap().iter().filter(|(own, _)| own == path).map(|(_, body)| body.clone()).collect()
+        self.shared
+            .posts
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|(posted_to, _)| posted_to == path)
+            .map(|(_, body)| body.clone())
+            .collect()
     }
 
     pub fn json(&self, path: &str) -> Vec<serde_json::Value> {

@@ -22,7 +22,9 @@ struct Link {
 
 impl Link {
     fn cut(&self) {
-        self.ends.iter().for_each(|end| _ = end.shutdown(Shutdown::Both));
+        for end in &self.ends {
+            end.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -64,7 +66,9 @@ impl UnreliableProxy {
     }
 
     fn each_link(&self, act: impl Fn(&Link)) {
-        self.shared.links.lock().unwrap().iter().filter_map(Weak::upgrade).for_each(|link| act(&link));
+        for link in self.shared.links.lock().unwrap().iter().filter_map(Weak::upgrade) {
+            act(&link);
+        }
     }
 
     pub fn cut(&self) {
@@ -74,7 +78,7 @@ impl UnreliableProxy {
     /// Until [`UnreliableProxy::restore`], new connections go nowhere. Those that it has never come back.
     pub fn black_hole(&self) {
         self.shared.is_dark.store(true, SeqCst);
-        self.each_link(|link| link.is_dark.iter().for_each(|own| own.store(true, SeqCst)));
+        self.each_link(|link| link.is_dark.iter().for_each(|direction| direction.store(true, SeqCst)));
     }
 
     /// The next COMMIT arrives, and its reply does not. The connection is then cut, or stays silent.
