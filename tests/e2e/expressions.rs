@@ -196,7 +196,7 @@ fn random_rules_deliver_what_postgresql_selects_in_a_load_and_in_the_stream() {
         );
     }
     serve(&mut pair, &definitions);
-    for n in (0..rules.len()) {
+    for n in 0..rules.len() {
         pair.source.sql(&format!("INSERT INTO t{n} SELECT * FROM sample WHERE id % 2 = 1"));
     }
     pair.millrace.wait();

@@ -108,7 +108,7 @@ impl StreamStore for LeasedStore {
     }
 
     async fn request_rows(&self, request: u64) -> Result<()> {
-        self.store.request_rows(&self.stream.id, request).await
+        self.lease.request_rows(&self.stream.id, request).await
     }
 
     async fn pending_comparisons(&self) -> Result<Vec<(u64, Comparison)>> {

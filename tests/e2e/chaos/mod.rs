@@ -95,7 +95,7 @@ fn play_round(world: &mut World, hand: &[Fault], rng: &mut Rng, tally: &mut Tall
     sleep(
         hand.iter().map(|fault| fault.kind.shortest()).fold(Duration::from_millis(rng.u64(300..2500)), Duration::max),
     );
-    for fault in &hand {
+    for fault in hand {
         fault.end(world);
     }
     let ended = Instant::now();

@@ -128,7 +128,7 @@ fn each_stray_message_is_set_aside_with_its_reason_and_a_missing_one_is_asked_fo
     field.exchange(1);
     field.exchange(1);
     for name in ["1.db-wal", "1.db-shm"] {
-        fs::remove_file(millrace.folder().join(name));
+        let _ = fs::remove_file(millrace.folder().join(name));
     }
     fs::write(&file, copy).unwrap();
     spend(4);

@@ -23,7 +23,7 @@ struct Link {
 impl Link {
     fn cut(&self) {
         for end in &self.ends {
-            end.shutdown(Shutdown::Both);
+            let _ = end.shutdown(Shutdown::Both);
         }
     }
 }

@@ -47,10 +47,14 @@ async fn open_recorded(store: &Store, args: &QueueArgs, secrets: &Arc<dyn Secret
         .bound_queue()
         .await?
         .ok_or_else(|| Fault::new(FaultCode::QueueInUse, "no service has opened it yet", "Start capture."))?;
-    let choice = QueueChoice::of_store(args, &bound, secrets).ok().filter(|choice| !choice.is_embedded());
-    let embedded_elsewhere =
-        || Fault::new(FaultCode::QueueInUse, "it is embedded in another process", "Run control in that process too.");
-    choice.ok_or_else(embedded_elsewhere)?.open_bound(&bound).await
+    let choice = QueueChoice::of_store(args, &bound, secrets).map_err(|failure| {
+        Fault::new(FaultCode::InvalidRequest, failure.message, "Start control again with that flag corrected.")
+    })?;
+    if choice.is_embedded() {
+        let cause = "it is embedded in another process";
+        return Err(Fault::new(FaultCode::QueueInUse, cause, "Run control in that process too."));
+    }
+    choice.open_bound(&bound).await
 }
 
 /// `already_open` is set if this process runs other services.

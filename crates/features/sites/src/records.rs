@@ -10,7 +10,7 @@ use crate::{
     change::{Image, SiteChange},
     connection::{SiteConnection, unreadable},
     pending::Pending,
-    table::SiteTable,
+    table::{SiteColumn, SiteTable},
 };
 
 const FORMAT: u32 = 1;
@@ -56,7 +56,7 @@ pub struct Rejected {
     pub reason: String,
     /// Each change, in words.
     pub said: Vec<String>,
-    pub changes: Vec<SiteChange>,
+    pub(crate) changes: Vec<SiteChange>,
 }
 
 pub(crate) struct Records {
@@ -67,7 +67,7 @@ pub(crate) struct Records {
 
 fn said(site_table: Option<&SiteTable>, change: &SiteChange) -> String {
     let Some(site_table) = site_table else { return format!("{} in a table that is gone", change.op().name()) };
-    let values = |image: &Image, is_shown: &dyn Fn(&millrace_rules::SiteColumn) -> bool| {
+    let values = |image: &Image, is_shown: &dyn Fn(&SiteColumn) -> bool| {
         let shown = site_table.columns.iter().filter(|column| is_shown(column)).filter_map(|column| {
             let value = image
                 .get(&column.number)?

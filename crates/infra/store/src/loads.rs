@@ -17,15 +17,6 @@ pub struct LoadState {
 }
 
 impl Store {
-    /// The tables that await rows must have been reported first.
-    pub async fn request_rows(&self, stream: &Id, request: u64) -> Result<()> {
-        let query = sqlx::query(
-            "UPDATE streams SET load_request = $2, load_served = least(load_served, greatest($2 - 1, 0)), load_fault = NULL
-             WHERE id = $1 AND load_request <> $2",
-        );
-        self.change_plan_by(query.bind(stream.as_str()).bind(request as i64)).await
-    }
-
     pub async fn set_source_loss(&self, capture: &Id, why: Option<&str>) -> Result<()> {
         let query = sqlx::query("UPDATE captures SET lost = $2::jsonb WHERE id = $1");
         self.change_plan_by(query.bind(capture.as_str()).bind(why.as_ref().map(encode))).await
@@ -77,9 +68,19 @@ impl Store {
     }
 }
 
-/// Only the capture that holds the lease begins and ends attempts. Apply drops the entries of an attempt once it has
-/// seen a later one, so if a superseded capture could do either, a request might count as served without its rows.
+/// Only a lease's holder makes requests, and begins and ends attempts. Apply asks once, and drops the entries of an
+/// attempt once it has seen a later one, so a superseded worker could leave a request without its rows for ever.
 impl Lease {
+    /// The tables that await rows must have been reported first.
+    pub async fn request_rows(&self, stream: &Id, request: u64) -> Result<()> {
+        let query = sqlx::query(
+            "UPDATE streams SET load_request = $3, load_served = least(load_served, greatest($3 - 1, 0)), load_fault = NULL
+             WHERE id = $1 AND load_request <> $3
+                 AND EXISTS (SELECT FROM leases WHERE service = 'apply' AND work = id AND epoch = $2)",
+        );
+        self.store.change_plan_by(query.bind(stream.as_str()).bind(self.epoch as i64).bind(request as i64)).await
+    }
+
     /// A number above that of every earlier attempt.
     pub async fn begin_load_attempt(&self, stream: &Id) -> Result<u64> {
         let query = sqlx::query_scalar(

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use millrace_config::Upload;
 use millrace_model::{TableRef, quote_identifier};
 use millrace_postgres_client::sql::{list, literal};
-use millrace_rules::{
-    SiteColumn, SiteTable,
-    slice::{Plans, filter_condition, slice_condition},
-};
+use millrace_rules::slice::{Plans, filter_condition, slice_condition};
 use millrace_types::value::money;
 
-use crate::change::{Image, SiteChange};
+use crate::{
+    change::{Image, SiteChange},
+    table::{SiteColumn, SiteTable},
+};
 
 /// A table that a site may change.
 pub(crate) struct Writable {
