@@ -69,6 +69,53 @@ fn the_users_rows_in_an_extensions_configuration_table_are_followed() {
     is_equal(&pair);
 }
 
+/// A mirror of a source without event triggers, which also goes to SQLite. It takes `changes`, and must then be equal.
+fn follows_without_triggers(setup: &str, changes: &str) {
+    let mut pair = Pair::new("");
+    let role = crate::privileges::plain_role(&pair.source);
+    pair.source.sql(&format!("ALTER ROLE {role} REPLICATION; SET ROLE {role}; {setup}"));
+    pair.millrace.mirror(&pair.source.url_as(&role), &pair.target.url(), &[]);
+    let sqlite = millrace_rig::Other::sqlite(pair.millrace.folder(), "copy.db");
+    pair.add_destinations(&[("sqlite", &sqlite.url(), "stop")]);
+    pair.millrace.wait();
+    pair.source.sql(&format!("BEGIN; {changes}; COMMIT"));
+    pair.converges();
+    sqlite.assert_equals(&pair.source);
+}
+
+const TWINS: &str = "CREATE TABLE a (id int PRIMARY KEY, x text, y text); CREATE TABLE b (LIKE a INCLUDING ALL);
+                     INSERT INTO a VALUES (1, 'a'); INSERT INTO b VALUES (1, 'b');";
+const SWAP_TABLES: &str = "ALTER TABLE a RENAME TO c; ALTER TABLE b RENAME TO a; ALTER TABLE c RENAME TO b";
+const SWAP_COLUMNS: &str = "ALTER TABLE a RENAME x TO z; ALTER TABLE a RENAME y TO x; ALTER TABLE a RENAME z TO y";
+const WRITES: &str = "INSERT INTO a VALUES (2, 'new'); UPDATE a SET x = 'changed' WHERE id = 1";
+
+#[test]
+fn without_triggers_rows_follow_a_table_that_takes_anothers_name() {
+    follows_without_triggers(TWINS, &format!("{SWAP_TABLES}; {WRITES}"));
+    follows_without_triggers(TWINS, &format!("{SWAP_TABLES}; TRUNCATE a"));
+    follows_without_triggers(TWINS, &format!("DROP TABLE a; ALTER TABLE b RENAME TO a; {WRITES}"));
+}
+
+#[test]
+fn without_triggers_rows_follow_names_that_are_swapped_and_swapped_back() {
+    for swap in [SWAP_TABLES, SWAP_COLUMNS] {
+        follows_without_triggers(TWINS, &format!("{swap}; {WRITES}; {swap}"));
+    }
+}
+
+#[test]
+fn without_triggers_a_value_keeps_its_meaning_when_its_type_changes() {
+    follows_without_triggers(
+        "CREATE TYPE level AS ENUM ('low', 'high'); CREATE TABLE a (id int PRIMARY KEY, x level); INSERT INTO a VALUES (1, 'high')",
+        "ALTER TYPE level RENAME VALUE 'high' TO 'middle'; ALTER TYPE level ADD VALUE 'high'; COMMIT;
+         BEGIN; INSERT INTO a VALUES (2, 'high')",
+    );
+    follows_without_triggers(
+        "CREATE TYPE pair AS (x text, y text); CREATE TABLE a (id int PRIMARY KEY, x pair); INSERT INTO a VALUES (1, '(x,y)')",
+        "ALTER TYPE pair DROP ATTRIBUTE x, ADD ATTRIBUTE z text; INSERT INTO a VALUES (2, '(y,z)')",
+    );
+}
+
 /// A history in PostgreSQL and one in SQLite, of a source without event triggers.
 fn histories() -> (Pair, millrace_rig::Other) {
     let mut pair = Pair::new("");

@@ -21,6 +21,9 @@ fn values(row: &Map<String, Json>, is_shown: impl Fn(&String) -> bool) -> String
 
 fn line(Difference { stream, table, op, key, source, destination }: &Difference) -> String {
     let detail = match (source, destination) {
+        (Some(source), Some(destination)) if source == destination => {
+            "its values read the same, but the destination stores one as another type".into()
+        }
         (Some(source), Some(destination)) => {
             let differs = |name: &String| source.get(name) != destination.get(name);
             format!("{}, and not {}", values(source, differs), values(destination, differs))

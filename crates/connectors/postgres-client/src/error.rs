@@ -67,7 +67,8 @@ impl DbError {
             }
             Some(INSUFFICIENT_PRIVILEGE) => (
                 FaultCode::PermissionDenied,
-                "Grant that to Millrace's role, or make it a member of the role that owns the object.",
+                "GRANT the privilege on that object to the user in that database's URL, or make that user a member of the role \
+                 that owns the object.",
             ),
             Some(NOT_IN_REPERTOIRE | UNTRANSLATABLE) => (
                 FaultCode::EncodingMismatch,

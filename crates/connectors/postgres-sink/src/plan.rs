@@ -68,7 +68,8 @@ impl WritePlan {
             Fault::new(
                 FaultCode::ColumnsDiffer,
                 how,
-                "Make the destination's table match the source's, or drop it and run `millrace load` for it.",
+                "Drop the destination's table and run `millrace load` for it. Or make it match the source's; a column that you \
+         add there is empty, and `millrace repair` fills it once the stream goes on.",
             )
         };
         let table = table.ok_or_else(|| differs(format!("the table {name} does not exist at the destination")))?;

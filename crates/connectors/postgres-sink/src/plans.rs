@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use foldhash::HashMap;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use millrace_batch::{
     dependencies::Orders,
     runs::{TableRun, tables_of},
@@ -14,7 +14,10 @@ use millrace_postgres_client::{Explain, sql::TABLE_VERSION};
 use tokio_postgres::Statement;
 
 use super::{exact, fast, plan::WritePlan};
-use crate::{connection::Connection, schema::plan_for};
+use crate::{
+    connection::Connection,
+    schema::{plan_for, records_of},
+};
 
 /// Tables with many large columns have many combinations of unchanged ones.
 const MOST_STATEMENTS: usize = 200;
@@ -73,7 +76,7 @@ impl Writer {
             .collect())
     }
 
-    /// Makes sure that each table has a plan for its row schema, in one round trip.
+    /// Makes sure that each table has a plan for its row schema. The queries for all of them are sent together.
     pub async fn plan(&mut self, tables: &[TableRun<'_>]) -> Result<(), Box<WriteError>> {
         if self.schema_version != self.connection.schema_version {
             self.plans.clear();
@@ -90,12 +93,16 @@ impl Writer {
             })
         };
         let lacking: Vec<&TableRun<'_>> = tables.iter().filter(lacks_plan).collect();
-        let found = join_all(lacking.iter().map(|table| self.connection.describe(&table.schema.name))).await;
+        let described = join_all(lacking.iter().map(|table| self.connection.describe(&table.schema.name)));
+        let ids = lacking.iter().map(|table| table.schema.table);
+        let ids: Vec<u32> = ids.filter(|id| !self.local_names.contains_key(id)).collect();
+        let (found, known) = join(described, records_of(&self.connection, &ids)).await;
+        let known = known?;
         for (TableRun { schema, first_change, .. }, found) in lacking.into_iter().zip(found) {
             let found = found.doing(&format!("describe {} at the destination", schema.name))?;
             let plan = match self.local_names.get(&schema.table) {
                 Some(names) => plan_under_local_names(&self.connection, schema, names).await.map_err(Into::into),
-                None => plan_for(&mut self.connection, schema, found).await,
+                None => plan_for(&mut self.connection, schema, found, &known).await,
             };
             // Planning may add a column to this table. The other tables' plans stay good, and are about to be used.
             self.schema_version = self.connection.schema_version;

@@ -32,6 +32,15 @@ pub struct RowSchema {
 impl RowSchema {
     /// An application's own messages travel as inserts into a table with this id, which no real one has.
     pub const MESSAGES: u32 = 0;
+    /// The columns that rules add have greater numbers than a source's.
+    pub const MOST_COLUMNS: i32 = 1600;
+
+    /// Whether the source's columns have exchanged names since `number_of` was recorded. They come in the order of their
+    /// numbers, whatever they are called.
+    pub fn has_swapped_columns(&self, number_of: impl Fn(&str) -> Option<i32>) -> bool {
+        let numbers = self.columns.iter().filter_map(|column| number_of(&column.name));
+        !numbers.filter(|number| (1..=Self::MOST_COLUMNS).contains(number)).is_sorted()
+    }
 
     pub fn of_messages() -> Self {
         let column = |(name, type_id): (&str, u32)| ColumnSchema {

@@ -30,6 +30,8 @@ const CONNECTIONS: u32 = 4;
 pub struct Link {
     pub pool: RwLock<PgPool>,
     reconnect: Arc<Notify>,
+    /// The server and database, for messages.
+    address: String,
 }
 
 pub(crate) fn pool(options: PgConnectOptions, connections: u32) -> PgPool {
@@ -47,7 +49,11 @@ pub(crate) async fn reach(endpoint: &Endpoint) -> Result<PgConnectOptions> {
 
 impl Link {
     pub(crate) fn new(endpoint: Endpoint, options: PgConnectOptions) -> Arc<Self> {
-        let link = Arc::new(Self { pool: pool(options, CONNECTIONS).into(), reconnect: Arc::default() });
+        let link = Arc::new(Self {
+            pool: pool(options, CONNECTIONS).into(),
+            reconnect: Arc::default(),
+            address: endpoint.to_string(),
+        });
         tokio::spawn(renew(Arc::downgrade(&link), link.reconnect.clone(), endpoint));
         link
     }
@@ -77,7 +83,10 @@ pub(crate) trait InTime<T>: Future<Output = sqlx::Result<T>> + Sized {
             store.link.reconnect.notify_one();
         }
         answer.doing(doing).map_err(|fault| match fault.code {
-            FaultCode::ConnectionLost => FaultCode::StoreUnavailable.fault(fault.cause),
+            FaultCode::ConnectionLost => FaultCode::StoreUnavailable.fault(fault.cause).with_remedy(format!(
+                "The store is {}. Start that server, or restore the network to it; Millrace then goes on by itself.",
+                store.link.address
+            )),
             _ => fault,
         })
     }

@@ -16,7 +16,7 @@ mod sequences;
 
 use fit::adopt_tables;
 pub(crate) use fit::{drop_foreign_keys_of, other_filler, prepare_tables, refuse_own_source};
-use millrace_checkpoint::Checkpoint;
+use millrace_checkpoint::{Checkpoint, TableEntry};
 use millrace_connector::{AlterOutcome, DdlDecision};
 use millrace_model::{
     Code, Position, Result,
@@ -37,7 +37,7 @@ use records::{fetch, fetch_for, outdate_pending, save, save_source_roles};
 pub(super) use repair::repair_objects;
 use run::{Run, run_drops, run_step};
 pub(super) use run::{shown, statement_fault};
-pub(crate) use schema_drift::{not_kept, plan_for};
+pub(crate) use schema_drift::{not_kept, plan_for, records_of};
 pub(crate) use sequences::set_sequence_values;
 
 use crate::{connection::Connection, copy::empty};
@@ -160,8 +160,10 @@ async fn follow(
     let lock = if is_load || stream.origin.is_some() { LOCK_SCHEMA } else { "" };
     connection.steer(lock).await?;
 
-    let unfit = loading_tables_using(connection, &planner.redefined_types(), checkpoint).await?;
-    let emptied = if is_had { Vec::new() } else { planner.give_up_rows(&unfit)? };
+    let loading = checkpoint.tables.iter().filter(|entry| entry.stage.phase() == Phase::Loading);
+    let unfit = tables_using(connection, &planner.redefined_types(), loading).await?;
+    let misread = tables_using(connection, &planner.reinterpreted_types(), checkpoint.tables.iter()).await?;
+    let emptied = if is_had { Vec::new() } else { planner.give_up_rows(&unfit, &misread)? };
     if !emptied.is_empty() {
         let tables: Vec<_> = emptied.iter().collect();
         set_constraints_aside(connection, &tables, &mut planner.known, position).await?;
@@ -277,21 +279,25 @@ async fn make_unless_risky<'a>(
     Ok(())
 }
 
-async fn loading_tables_using(connection: &Connection, types: &[String], checkpoint: &Checkpoint) -> Result<Vec<u32>> {
+/// Those of `tables` that have a column of one of `types`, or of a type that is built on one.
+async fn tables_using(
+    connection: &Connection,
+    types: &[String],
+    tables: impl Iterator<Item = &TableEntry>,
+) -> Result<Vec<u32>> {
     if types.is_empty() {
         return Ok(Vec::new());
     }
-    let loading = checkpoint.tables.iter().filter(|entry| entry.stage.phase() == Phase::Loading);
     let query = format!(
         "WITH RECURSIVE user_of (class, id) AS (
              SELECT 'pg_type'::regclass::oid, to_regtype(name)::oid FROM unnest(ARRAY[{}]) name
              UNION SELECT next.* FROM user_of, LATERAL (
                  SELECT classid, objid FROM pg_depend WHERE refclassid = class AND refobjid = id AND (class = 'pg_type'::regclass OR classid = 'pg_type'::regclass)
                  UNION ALL SELECT 'pg_type'::regclass, reltype FROM pg_class WHERE class = 'pg_class'::regclass AND oid = id) AS next)
-         SELECT number FROM (VALUES (0, NULL) {}) AS loading (number, name)
+         SELECT number FROM (VALUES (0, NULL) {}) AS candidate (number, name)
          WHERE ('pg_class'::regclass::oid, to_regclass(name)::oid) IN (TABLE user_of)",
         list(types.iter().map(|name| literal(name)), ", "),
-        list(loading.map(|entry| format!(", ({}, {})", entry.table.id, literal(&entry.table.target().sql()))), "")
+        list(tables.map(|entry| format!(", ({}, {})", entry.table.id, literal(&entry.table.target().sql()))), "")
     );
     let found = connection.text_rows(&query).await.doing("look at the destination's schema")?;
     Ok(found.concat().iter().filter_map(|id| id.parse().ok()).collect())

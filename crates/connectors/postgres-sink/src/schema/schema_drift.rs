@@ -1,10 +1,10 @@
-//! Rows that do not fit their table: a rule has left it as it was, or nothing announced a change.
+//! Rows that do not fit their table: a rule has left it as it was, or no event trigger reported a change.
 
 use std::sync::Arc;
 
 use millrace_connector::WriteError;
 use millrace_model::{
-    ColumnSchema, FaultCode, Result, RowSchema, TableName, quote_identifier,
+    ColumnSchema, Fault, FaultCode, Result, RowSchema, TableName, quote_identifier,
     rule::Ddl,
     schema::{Key, Kind, Object},
 };
@@ -25,8 +25,6 @@ use crate::{
 
 /// The catalog `pg_type`.
 const TYPES: u32 = 1247;
-/// The columns that rules add have greater numbers.
-const MOST_COLUMNS: i32 = 1600;
 
 fn is_same(recorded: &Object, sent: &ColumnSchema) -> bool {
     let column = recorded.column();
@@ -46,18 +44,30 @@ fn added_columns(recorded: &[&Object], schema: &RowSchema, is_history: bool) -> 
     let is_new = |sent: &&ColumnSchema| recorded.iter().all(|recorded| recorded.name != sent.name);
     // New columns come last. One that does not has been renamed, and another has taken its name.
     let is_sources = |sent: &ColumnSchema| {
-        recorded.iter().any(|column| column.name == sent.name && (1..=MOST_COLUMNS).contains(&column.key.2))
+        recorded.iter().any(|column| column.name == sent.name && (1..=RowSchema::MOST_COLUMNS).contains(&column.key.2))
     };
     let is_in_order = !schema.columns.iter().skip_while(|sent| !is_new(sent)).any(is_sources);
     (is_in_order && recorded.iter().all(is_sent)).then(|| schema.columns.iter().filter(is_new).cloned().collect())
 }
 
-async fn records_of(connection: &Connection, table: u32) -> Result<(Known, Option<Record>)> {
+/// The records of these tables and of their parts.
+pub(crate) async fn records_of(connection: &Connection, tables: &[u32]) -> Result<Known> {
     let mut known = Known::default();
-    let key = Key::relation(table);
-    fetch(connection, &mut known, &[among("key", [key]), among("whole", [key])]).await?;
-    let record = known.get(key).cloned();
-    Ok((known, record))
+    if !tables.is_empty() {
+        let keys = tables.iter().copied().map(Key::relation);
+        fetch(connection, &mut known, &[among("key", keys.clone()), among("whole", keys)]).await?;
+    }
+    Ok(known)
+}
+
+/// Has the table loaded again.
+fn drift(schema: &RowSchema, fault: Fault) -> Box<WriteError> {
+    Box::new(WriteError { fault, change: None, conflict: None, schema_drift: Some(schema.table) })
+}
+
+fn other_columns(schema: &RowSchema) -> Box<WriteError> {
+    let cause = format!("{} has other columns in the log than its last schema change gave it", schema.name);
+    drift(schema, FaultCode::SchemaDrift.fault(cause))
 }
 
 fn rule_of(connection: &Connection, record: Option<&Record>) -> Ddl {
@@ -73,8 +83,8 @@ pub(crate) async fn not_kept(connection: &Connection, truncated: Vec<(u32, Table
             emptied.push(name);
             continue;
         }
-        let (mut known, record) = records_of(connection, table).await?;
-        if rule_of(connection, record.as_ref()) != Ddl::Keep {
+        let mut known = records_of(connection, &[table]).await?;
+        if rule_of(connection, known.get(Key::relation(table))) != Ddl::Keep {
             emptied.push(name);
         } else if has_rows(connection, &name).await? {
             known.edit(Key::relation(table), |record| record.holds_more = true);
@@ -85,24 +95,25 @@ pub(crate) async fn not_kept(connection: &Connection, truncated: Vec<(u32, Table
 }
 
 /// The plan for a row schema, given what the destination has under its name.
+///
+/// That a table of this name fits the rows proves nothing: the source may have given the name to another table or
+/// column since the last schema change that the stream knows of. So the row schema is also compared with its records.
 pub(crate) async fn plan_for(
     connection: &mut Connection,
     schema: &Arc<RowSchema>,
     found: Option<TargetTable>,
+    known: &Known,
 ) -> Result<WritePlan, Box<WriteError>> {
     let is_complete = found.as_ref().is_some_and(|table| table.can_fill(schema));
     let as_it_is = WritePlan::new(schema, &schema.name, found, None);
-    if as_it_is.is_ok() && is_complete && !connection.stream.rules.any(Ddl::Ignore) {
-        return Ok(as_it_is?);
-    }
-    let (known, record) = records_of(connection, schema.table).await?;
-    let (rule, Some(record)) = (rule_of(connection, record.as_ref()), record) else { return Ok(as_it_is?) };
+    let Some(record) = known.get(Key::relation(schema.table)) else { return Ok(as_it_is?) };
+    let rule = rule_of(connection, Some(record));
     let columns: Vec<&Record> = known
         .parts(record.object.key)
         .filter(|part| part.object.kind == Kind::Column && part.state != State::Kept)
         .collect();
     if rule == Ddl::Ignore {
-        return Ok(plan_as_it_was(connection, schema, &known, &record, &columns).await?);
+        return Ok(plan_as_it_was(connection, schema, known, record, &columns).await?);
     }
     // Before version 18, generated columns are not sent.
     let is_sent = |column: &&Object| {
@@ -111,8 +122,28 @@ pub(crate) async fn plan_for(
     };
     let recorded: Vec<&Object> = columns.iter().map(|record| &record.object).filter(is_sent).collect();
     let is_history = record.object.table().is_some_and(|table| !table.table.mode().is_copy());
-    let added =
-        added_columns(&recorded, schema, is_history).filter(|_| known.table_name(&record.object) == schema.name);
+    let recorded_name = known.table_name(&record.object);
+    if connection.stream.source.catalog && rule != Ddl::Stop && record.state == State::Present && as_it_is.is_ok() {
+        if schema.has_swapped_columns(|name| Some(recorded.iter().find(|column| column.name == name)?.key.2)) {
+            return Err(other_columns(schema));
+        }
+        // If the destination has no table of the recorded name, it has been renamed there manually.
+        if recorded_name != schema.name
+            && let Some(table) =
+                connection.describe(&recorded_name).await.doing("describe a table at the destination")?
+        {
+            if is_history {
+                return WritePlan::new(schema, &recorded_name, Some(table), None).map_err(|fault| drift(schema, fault));
+            }
+            let cause =
+                format!("{recorded_name} is called {} in the log, and no schema change has renamed it", schema.name);
+            return Err(drift(schema, FaultCode::SchemaDrift.fault(cause)));
+        }
+    }
+    if as_it_is.is_ok() && is_complete {
+        return Ok(as_it_is?);
+    }
+    let added = added_columns(&recorded, schema, is_history).filter(|_| recorded_name == schema.name);
     let only_grew = added.is_some();
     let added = &added.unwrap_or_default();
     if rule == Ddl::Stop || connection.reordered || only_grew && added.is_empty() && !is_history {
@@ -124,19 +155,10 @@ pub(crate) async fn plan_for(
     }
     match as_it_is {
         Ok(plan) if is_history => Ok(plan),
-        Err(fault) if is_history && !fault.is_transient() => {
-            Err(Box::new(WriteError { fault, change: None, conflict: None, schema_drift: Some(schema.table) }))
-        }
+        Err(fault) if is_history && !fault.is_transient() => Err(drift(schema, fault)),
         Err(fault) if rule == Ddl::Keep && record.holds_more => Err(fault.into()),
         Ok(plan) if rule == Ddl::Keep && record.holds_more => Ok(plan),
-        _ => {
-            let fault = millrace_model::Fault::new(
-                FaultCode::SchemaDrift,
-                format!("{} has other columns in the log than its last schema change gave it", schema.name),
-                "",
-            );
-            Err(Box::new(WriteError { fault, change: None, conflict: None, schema_drift: Some(schema.table) }))
-        }
+        _ => Err(other_columns(schema)),
     }
 }
 

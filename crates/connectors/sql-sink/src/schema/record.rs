@@ -1,6 +1,9 @@
 //! What a stream has been told of the source's tables, and what their parts are called at the destination. No I/O.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use millrace_model::{
     ColumnSchema, Fault, FaultCode, Result, RowSchema, TableName, TableRef,
@@ -54,6 +57,9 @@ pub(crate) struct ColumnRecord {
     pub version: u32,
     /// The labels of the column's enum, each with its id.
     pub labels: Vec<(u32, String)>,
+    /// The numbers of the attributes of the column's composite type.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub attributes: BTreeSet<i32>,
     /// The source has dropped the column.
     pub is_kept: bool,
 }
@@ -69,7 +75,7 @@ pub(crate) struct IndexRecord {
 }
 
 impl ColumnRecord {
-    fn of(object: &Object, column: &schema::Column, labels: Vec<(u32, String)>) -> Self {
+    fn of(object: &Object, column: &schema::Column, told: &Told<'_>) -> Self {
         Self {
             number: object.key.2,
             name: object.name.clone(),
@@ -82,7 +88,8 @@ impl ColumnRecord {
             generated: column.generated.is_some(),
             fill: column.missing.clone(),
             version: column.version,
-            labels,
+            labels: told.labels.get(&column.base.id).copied().cloned().unwrap_or_default(),
+            attributes: told.attributes.get(&column.base.id).cloned().unwrap_or_default(),
             is_kept: false,
         }
     }
@@ -96,6 +103,8 @@ impl ColumnRecord {
 pub(crate) struct Told<'a> {
     parts: BTreeMap<u32, Vec<&'a Object>>,
     pub labels: BTreeMap<u32, &'a Vec<(u32, String)>>,
+    /// By composite type.
+    pub attributes: BTreeMap<u32, BTreeSet<i32>>,
     /// `None` for a description, which leaves nothing out.
     pub dropped: Option<&'a [Dropped]>,
     fraction_digits: Option<u8>,
@@ -104,7 +113,13 @@ pub(crate) struct Told<'a> {
 impl<'a> Told<'a> {
     pub(crate) fn new(objects: &'a [Object], dropped: Option<&'a [Dropped]>) -> Self {
         let fraction_digits = objects.iter().find_map(|object| object.table()?.fraction_digits);
-        let mut told = Self { parts: BTreeMap::new(), labels: BTreeMap::new(), dropped, fraction_digits };
+        let mut told = Self {
+            parts: BTreeMap::new(),
+            labels: BTreeMap::new(),
+            attributes: BTreeMap::new(),
+            dropped,
+            fraction_digits,
+        };
         // Under a snapshot from before another transaction's change, the catalog shows two versions of a row.
         let mut objects: Vec<&Object> = objects.iter().collect();
         objects.sort_by_key(|object| object.changed);
@@ -114,6 +129,8 @@ impl<'a> Told<'a> {
             }
             if let Some(id) = object.whole.and_then(Key::as_relation) {
                 told.parts.entry(id).or_default().push(object);
+            } else if let (Kind::Column, Some(composite)) = (object.kind, object.whole) {
+                told.attributes.entry(composite.1).or_default().insert(object.key.2);
             }
         }
         told
@@ -161,11 +178,7 @@ impl<'a> Told<'a> {
             column.is_kept |= self.is_gone(column_key(column.number), parts);
         }
         for (object, column) in parts.iter().filter_map(|object| Some((*object, object.column()?))) {
-            let new = ColumnRecord::of(
-                object,
-                column,
-                self.labels.get(&column.base.id).copied().cloned().unwrap_or_default(),
-            );
+            let new = ColumnRecord::of(object, column, self);
             match record.columns.iter_mut().find(|known| known.number == new.number) {
                 Some(known) if is_trusted(object) => *known = ColumnRecord { at: known.at.take(), ..new },
                 Some(_) => {}
@@ -309,6 +322,7 @@ impl TableRecord {
             })
         };
         self.table.target() == schema.name
+            && !schema.has_swapped_columns(|name| Some(self.column(name)?.number))
             && schema.columns.iter().all(is_known)
             && self.sent().all(|known| schema.columns.iter().any(|sent| sent.name == known.name))
     }

@@ -84,9 +84,40 @@ impl Planner<'_> {
         types.filter(|_| !self.loading.is_empty()).map(|whole| self.known.name(&whole.object)).collect()
     }
 
+    /// The types in which the same text has come to mean another value, at a time that no event trigger reported: an
+    /// enum with a renamed label, or a composite type that has lost an attribute. Rows since then may have been misread.
+    pub(crate) fn reinterpreted_types(&self) -> Vec<String> {
+        let is_reinterpreted = |before: &Object, object: &Object| match (&before.detail, &object.detail) {
+            (Some(Detail::Labels(was)), Some(Detail::Labels(now))) => was.iter().any(|label| !now.contains(label)),
+            _ => object.kind == Kind::Composite && self.differences(object).dropped,
+        };
+        if self.terms.occasion.change().is_some() {
+            return Vec::new();
+        }
+        let pairs = self.objects().into_iter().filter_map(|object| Some((&self.before(object.key)?.object, object)));
+        pairs
+            .filter(|(before, object)| is_reinterpreted(before, object))
+            .map(|(before, _)| self.known.name(before))
+            .collect()
+    }
+
+    /// Under `ddl = "stop"` rows are written by name alone, so those of a table that has taken another's name, with no
+    /// event trigger to report it, may have gone to that one.
+    fn has_exchanged_names(&self, name: &TableName, table: &Object) -> bool {
+        let new_name = |table: &Object| table.table().map(|detail| detail.table.target());
+        let is_involved = |other: &&Object| {
+            let old_name = self.before(other.key).map(|before| self.known.table_name(&before.object));
+            other.key != table.key && (old_name == new_name(table) || new_name(other).as_ref() == Some(name))
+        };
+        self.terms.occasion.change().is_none()
+            && self.rule(table) == Ddl::Stop
+            && new_name(table).as_ref() != Some(name)
+            && self.objects().iter().filter(|other| other.kind == Kind::Table).any(is_involved)
+    }
+
     /// Decides which tables are loaded again, and returns those to empty first.
-    /// `unfit` are loading, and use a redefined type.
-    pub(crate) fn give_up_rows(&mut self, unfit: &[u32]) -> Result<Vec<TableName>> {
+    /// `unfit` are loading, and use a redefined type. `misread` use a reinterpreted one.
+    pub(crate) fn give_up_rows(&mut self, unfit: &[u32], misread: &[u32]) -> Result<Vec<TableName>> {
         let checkpoint = self.terms.checkpoint;
         let mut emptied = Vec::new();
         for entry in unfit.iter().filter_map(|id| checkpoint.tables.get(*id)) {
@@ -113,7 +144,8 @@ impl Planner<'_> {
             let is_loading = self.loading.contains(&id);
             let may_empty = treatment == Treatment::Make && !is_history;
             let columns_changed = found.added || found.dropped || found.redefined;
-            if has_rows && self.has_unlogged_rows(&before.object, object, &found) {
+            let has_wrong_rows = misread.contains(&id) || self.has_exchanged_names(&name, object);
+            if has_rows && (has_wrong_rows || self.has_unlogged_rows(&before.object, object, &found)) {
                 if treatment == Treatment::Ignore && !is_loading {
                     let note = Code::NotCopied.finding(format!(
                         "the source has rewritten {name}, and it has not been loaded again. Once its columns match, run `millrace load`."

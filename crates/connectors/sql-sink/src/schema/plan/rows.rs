@@ -13,7 +13,7 @@ use crate::schema::{
     TableRecord,
     edit::EditSteps,
     parts::{Differences, differences},
-    record::Told,
+    record::{ColumnRecord, Told},
 };
 
 impl Planner<'_> {
@@ -30,11 +30,16 @@ impl Planner<'_> {
                 })
             })
         };
+        let has_other_attributes = |column: &ColumnRecord| {
+            let now = told.attributes.get(&column.base.id).filter(|_| self.occasion.change().is_none());
+            !column.attributes.is_empty() && now.is_some_and(|now| *now != column.attributes)
+        };
         record.sent().any(|column| {
             let now = told.labels.get(&column.base.id);
             now.is_some_and(|now| {
                 column.labels.iter().any(|(id, was)| now.iter().any(|label| label.0 == *id && label.1 != *was))
             }) || is_recomposed(column.base.id)
+                || has_other_attributes(column)
         })
     }
 

@@ -122,6 +122,9 @@ impl Planner<'_> {
             if let Some(labels) = told.labels.get(&column.base.id) {
                 column.labels.clone_from(labels);
             }
+            if let Some(attributes) = told.attributes.get(&column.base.id) {
+                column.attributes.clone_from(attributes);
+            }
         }
         told.update(record)
     }
