@@ -123,7 +123,7 @@ impl<'a> Committer<'a> {
     /// Carries out new load orders, moves loaded tables on, and commits.
     pub(crate) async fn commit_with(&mut self, durability: Durability) -> Result<()> {
         self.obey_load_orders().await?;
-        self.needs_rewind |= self.checkpoint.load().settle();
+        self.needs_rewind |= self.checkpoint.load().advance_stages();
         if let Some(consumers) = self.sink.consumers() {
             tell_news(consumers, self.stream, &mut self.checkpoint);
         }

@@ -27,7 +27,7 @@ pub(crate) async fn run(node: Node, queues: Arc<dyn Queues>, connectors: Connect
     outcome
 }
 
-/// Tells the streams that the log cannot be opened behind the checkpoint, and names the commands that go on from there.
+/// Tells the streams that the log cannot be opened after the checkpoint, and names the commands that go on from there.
 async fn declare_gap(capture: &Capture, subscriptions: &Subscriptions, fault: Fault) -> Result<Fault> {
     capture.announce_loss(Some(&fault.cause)).await?;
     let loads: Vec<_> =

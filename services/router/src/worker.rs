@@ -1,6 +1,6 @@
 //! Routes one source's log queue into its stream queues.
 //!
-//! The checkpoint trails the stream queues, and the log queue is trimmed only behind the checkpoint.
+//! The checkpoint trails the stream queues, and the log queue is trimmed only up to the checkpoint.
 
 use std::{collections::VecDeque, sync::Arc};
 

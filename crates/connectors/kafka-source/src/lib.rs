@@ -111,7 +111,7 @@ struct TopicSource {
 }
 
 impl OpenLog {
-    /// Returns once the signals are durable. They come behind the messages before `offset`.
+    /// Returns once the signals are durable. They come after the messages before `offset`.
     async fn inject_at(&self, offset: u64, signals: Signals) -> Result<()> {
         let (done, is_done) = oneshot::channel();
         self.injections.send(Injection { offset, signals, done: Some(done) }).map_err(Fault::interrupted)?;

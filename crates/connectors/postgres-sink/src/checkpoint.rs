@@ -30,7 +30,7 @@ const CREATE_TABLES: &str = "
             stream text NOT NULL, phase int NOT NULL, subject text NOT NULL, statement text NOT NULL);
     END IF; END $$";
 
-/// Advances the checkpoint. The statement fails rather than update no row, so COMMIT can be sent right behind it.
+/// Advances the checkpoint. The statement fails rather than update no row, so COMMIT can be sent right after it.
 const ADVANCE_CHECKPOINT: &str = "
     WITH moved AS (UPDATE millrace.done SET sequence = $4, position = $5, progress = $6
                    WHERE stream = $1 AND epoch = $2 AND sequence = $3 RETURNING 1)

@@ -1,7 +1,7 @@
 //! The session's transaction. What opens it is sent along with the first statements, not awaited first.
 //!
 //! That is safe because the session is read-only outside of it: if BEGIN should fail, the statements
-//! behind it fail too, rather than commit one by one.
+//! after it fail too, rather than commit one by one.
 
 use millrace_model::{FaultCode, Position, Result};
 use millrace_postgres_client::{DbError, Explain, UNSUPPORTED};

@@ -136,7 +136,7 @@ pub trait Dialect: Send + Sync {
         column.into()
     }
 
-    /// What goes before and behind a condition, so that UPDATE and DELETE take one of the rows that meet it.
+    /// What goes before and after a condition, so that UPDATE and DELETE take one of the rows that meet it.
     fn only_one(&self, table: &str) -> (String, &'static str);
 
     /// The clause that makes an INSERT assign `columns` to the rows that have its `key`. Names are quoted.

@@ -201,7 +201,7 @@ impl Topics {
     async fn read_entries(&self) -> Result<Entries> {
         let reading = Reading::open(&self.clients, &self.checkpoint_topic, true).await?;
         let mut entries = Entries::new();
-        // Messages behind a transaction that is still being ended would be hidden.
+        // Messages after a transaction that is still being ended would be hidden.
         let producer = self.producer.clone();
         let topic = self.checkpoint_topic.clone();
         let end = self

@@ -149,7 +149,7 @@ impl Checkpoint {
         self.policy.loads_in_place() || self.awaits_snapshot() && self.tables.iter().any(|entry| entry.flows)
     }
 
-    /// Whether the destination has the schema of this snapshot, and the stream lacks no change behind it.
+    /// Whether the destination has the schema of this snapshot, and the stream lacks no change after it.
     pub fn is_intact_from(&self, snapshot: Position) -> bool {
         snapshot >= self.progress.schema.changed_at.max(self.progress.log.intact_from)
     }

@@ -90,7 +90,7 @@ fn each_table_gets_each_change_once_through_loads_at_any_moment() {
                 }
                 _ => {}
             }
-            checkpoint.load().settle();
+            checkpoint.load().advance_stages();
             if !calm && checkpoint.load().is_ready_to_finish() {
                 checkpoint.load().finished();
             }
@@ -129,9 +129,9 @@ fn chunks_count_once_and_a_hole_asks_again() {
     assert_eq!(checkpoint.load().chunk(1, 5, 10, 10, 0), Chunk::Next);
     assert_eq!(checkpoint.load().chunk(1, 5, 30, 10, 0), Chunk::Drop);
     let request = request_of(&checkpoint);
-    assert!(checkpoint.load().takers(6, request - 1, at(0), &offer(1, 0)).is_empty());
+    assert!(checkpoint.load().tables_to_load(6, request - 1, at(0), &offer(1, 0)).is_empty());
     let request = request_of(&checkpoint);
-    assert_eq!(checkpoint.load().takers(6, request, at(0), &offer(1, 0)).len(), 1);
+    assert_eq!(checkpoint.load().tables_to_load(6, request, at(0), &offer(1, 0)).len(), 1);
     start(&mut checkpoint, 1, 6, 0);
     assert_eq!(checkpoint.load().chunk(1, 6, 0, 10, 0), Chunk::First { replace: true });
 }
@@ -140,7 +140,7 @@ fn chunks_count_once_and_a_hole_asks_again() {
 fn a_gap_loses_live_tables_until_a_snapshot_beyond_it() {
     let mut checkpoint = routed(&[1]);
     load(&mut checkpoint, 1, 0);
-    checkpoint.load().settle();
+    checkpoint.load().advance_stages();
     checkpoint.load().finished();
     checkpoint.load().gap(cursor(9), "gone".into());
     assert_eq!(checkpoint.phase(), Phase::Lost);
@@ -149,9 +149,9 @@ fn a_gap_loses_live_tables_until_a_snapshot_beyond_it() {
     order(&mut checkpoint, None);
     assert_eq!(checkpoint.phase(), Phase::Loading);
     let request = request_of(&checkpoint);
-    assert!(checkpoint.load().takers(2, request, at(8), &offer(1, 0)).is_empty());
+    assert!(checkpoint.load().tables_to_load(2, request, at(8), &offer(1, 0)).is_empty());
     let request = request_of(&checkpoint);
-    assert_eq!(checkpoint.load().takers(2, request, at(9), &offer(1, 0)).len(), 1);
+    assert_eq!(checkpoint.load().tables_to_load(2, request, at(9), &offer(1, 0)).len(), 1);
 }
 
 #[test]
@@ -162,7 +162,10 @@ fn a_load_goes_on_from_its_finished_blocks_and_is_then_repaired() {
     checkpoint.load().chunk(1, 5, 0, 10, 3);
     checkpoint.load().start_over();
     let request = request_of(&checkpoint);
-    assert_eq!([0, 2, 3].map(|block| checkpoint.load().takers(6, request, at(4), &offer(1, block)).len()), [1, 0, 1]);
+    assert_eq!(
+        [0, 2, 3].map(|block| checkpoint.load().tables_to_load(6, request, at(4), &offer(1, block)).len()),
+        [1, 0, 1]
+    );
     checkpoint.load().start_copy(&offer(1, 3)[0], 6, at(4));
     assert_eq!(checkpoint.load().chunk(1, 6, 0, 5, 4), Chunk::Next);
     checkpoint.load().copied(1);

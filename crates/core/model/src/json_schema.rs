@@ -8,7 +8,7 @@ use crate::{
     url::Url,
 };
 
-/// Gives each type before `=>` the schema behind it.
+/// Gives each type before `=>` the schema after it.
 #[macro_export]
 macro_rules! written_as {
     ($($($kind:ty),+ => $schema:tt)+) => {$($(

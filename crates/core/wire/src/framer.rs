@@ -198,7 +198,7 @@ impl Framer {
         }
     }
 
-    /// Seals a frame even if it is empty. Readers take nothing from earlier epochs behind it.
+    /// Seals a frame even if it is empty. Readers take nothing from earlier epochs after it.
     pub fn fence(&mut self) {
         let span = Span { after: self.after, upto: self.upto, part: 0, more: false };
         let mut payload = frame::start_frame(span, &self.gathered_schemas, self.gathered.len());

@@ -70,7 +70,7 @@ pub trait Messages: Send {
 
 impl dyn Queues {
     /// Appends the messages of one frame, one in flight at a time, so that a failure leaves no
-    /// hole behind it. Returns the offset after them.
+    /// hole after it. Returns the offset after them.
     pub async fn append_all(&self, queue: &str, messages: &[Vec<u8>]) -> Result<u64> {
         let mut end = 0;
         for message in messages {

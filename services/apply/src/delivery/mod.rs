@@ -98,7 +98,7 @@ impl Stream {
         load.recover();
         load.disregard_orders(last.load_order);
         load.obey_takeover(self.plan.orders.after, self.plan.orders.after_incarnation);
-        // The signal that removes a table may lie behind the very fault that excluding the table is the remedy for.
+        // The signal that removes a table may lie after the very fault that excluding the table is the remedy for.
         membership::retain(&mut checkpoint, |table| self.plan.selection.selects(table));
         checkpoint.load().request_first_description();
         Ok(checkpoint)

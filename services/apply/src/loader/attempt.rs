@@ -9,8 +9,9 @@ use crate::committer::Committer;
 
 /// Whether any table would take this attempt's rows, under its description.
 pub(super) fn is_usable(checkpoint: &mut Checkpoint, attempt: u64, start: &LoadStart) -> bool {
-    let has_takers = !checkpoint.load().takers(attempt, start.request, start.snapshot, &start.loaded).is_empty();
-    has_takers && checkpoint.can_use(&start.description, start.snapshot, start.request)
+    let has_tables =
+        !checkpoint.load().tables_to_load(attempt, start.request, start.snapshot, &start.loaded).is_empty();
+    has_tables && checkpoint.can_use(&start.description, start.snapshot, start.request)
 }
 
 fn has_key(description: &Description, table: u32) -> bool {
@@ -38,8 +39,12 @@ pub(super) async fn start(committer: &mut Committer<'_>, attempt: u64, start: &L
     let LoadStart { request, snapshot, source_marker, loaded, description, exported, annex } = start;
     // Rows have their place only where the stream stands.
     let is_misplaced = committer.checkpoint.stops_at_snapshot() && *snapshot != committer.checkpoint.position();
-    let taken =
-        committer.checkpoint.load().takers(attempt, *request, *snapshot, if is_misplaced { &[] } else { loaded });
+    let taken = committer.checkpoint.load().tables_to_load(
+        attempt,
+        *request,
+        *snapshot,
+        if is_misplaced { &[] } else { loaded },
+    );
     if let Some(tables) = committer.sink.tables() {
         tables.check_is_not_source(source_marker).await?;
     }

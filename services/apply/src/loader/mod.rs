@@ -176,7 +176,7 @@ impl LoadQueue {
         })
     }
 
-    /// Takes `first` and the messages that are already behind it, in one commit.
+    /// Takes `first` and the messages that already follow it, in one commit.
     async fn take(&mut self, first: Message, committer: &mut Committer<'_>) -> Result<()> {
         let budget = &committer.stream.memory;
         let mut memory = budget.take(ENTRY_BYTES);

@@ -189,7 +189,7 @@ pub(super) async fn confirm_ends(committer: &mut Committer<'_>, appends: Appends
         let Some((first, position)) = tail.first else { continue };
         let earlier =
             committer.append_ends.get(id).copied().flatten().filter(|end| tail.rule.admits(Some(*end), position));
-        // A jump to the next block leaves room for one behind the last end.
+        // A jump to the next block leaves room for one after the last end.
         let from = earlier.map_or(position, |end| end.position + 1);
         if read_end(committer, tail, Some(from)).await? != (tail.end, tail.inserts) {
             return Err(tail.foreign_row(first));

@@ -53,7 +53,7 @@ impl<'a> Meters<'a> {
         self.reporter.count(|totals| totals.loaded_rows += rows);
     }
 
-    /// Pieces up to `done` are only read again, behind a load.
+    /// Pieces up to `done` are only read again, after a load.
     pub(crate) fn begin(&self, pieces: &[Piece], done: Position) -> Timing {
         let begun_at = time::now();
         let stamped = pieces.iter().filter_map(|piece| {

@@ -82,7 +82,7 @@ impl Reporter {
         }
     }
 
-    /// The load queue's offset as saved, behind which it may be trimmed.
+    /// The load queue's offset as saved, up to which it may be trimmed.
     pub(crate) fn load_offset(&self) -> watch::Receiver<u64> {
         self.load_offset.subscribe()
     }

@@ -17,7 +17,7 @@ use super::{
     SnapshotServer,
     reading::{Chunks, SCANNER_BYTES, Transformer, open_scanners},
     rules, unless_revoked,
-    window::Outflow,
+    window::EntryWriter,
     without_panic,
 };
 
@@ -111,16 +111,16 @@ struct Round<'a> {
     stream: &'a StreamPlan,
     number: u64,
     attempt: u64,
-    outflow: Outflow<'a>,
+    writer: EntryWriter<'a>,
 }
 
 /// A comparison's faults go to apply, which decides whether to ask again.
 pub(super) async fn compare(server: &SnapshotServer, stream: &StreamPlan, number: u64) -> Result<()> {
     let store = &server.capture.node.store;
     let Some(ask) = store.asked(number).await? else { return Ok(()) };
-    let outflow = Outflow::new(&*server.queues, stream.comparison_queue(&store.installation));
+    let writer = EntryWriter::new(&*server.queues, stream.comparison_queue(&store.installation));
     let mut round =
-        Round { server, stream, number, attempt: server.capture.lease.begin_load_attempt(&stream.id).await?, outflow };
+        Round { server, stream, number, attempt: server.capture.lease.begin_load_attempt(&stream.id).await?, writer };
     match without_panic(round.run(ask)).await {
         Ok(()) => Ok(()),
         Err(fault) => {
@@ -131,7 +131,7 @@ pub(super) async fn compare(server: &SnapshotServer, stream: &StreamPlan, number
 
 impl Round<'_> {
     async fn send(&mut self, entry: &LoadEntry) -> Result<()> {
-        self.outflow.send(self.attempt, entry).await
+        self.writer.send(self.attempt, entry).await
     }
 
     async fn answer(&mut self, with_ranges: bool) -> Result<Answer> {
@@ -140,7 +140,7 @@ impl Round<'_> {
             FaultCode::ComparisonInterrupted
                 .fault("apply has not answered for 30 seconds, so the comparison gave up its snapshot")
         })?;
-        self.outflow.taken(answer.offset);
+        self.writer.taken(answer.offset);
         Ok(answer)
     }
 
@@ -227,7 +227,7 @@ impl Round<'_> {
         let mut chunks =
             Chunks::start(scanners, parts.into_iter().filter_map(|part| part.scan(&answer)).collect(), &server.pacer);
         while let Some(rows) = chunks.next().await? {
-            while self.outflow.is_full() {
+            while self.writer.is_full() {
                 tokio::time::sleep(POLL).await;
                 self.answer(false).await?;
             }

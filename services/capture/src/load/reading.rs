@@ -51,7 +51,7 @@ fn ranges(scan: &Scan) -> impl Iterator<Item = Range<u32>> + use<> {
 }
 
 /// Some rows of one range.
-struct Piece {
+struct ScannedRows {
     lines: Lines,
     ends_range: bool,
 }
@@ -73,7 +73,7 @@ async fn read_share(
     mut scanner: Box<dyn Scanner>,
     scans: &[Scan],
     (first, turns): (usize, usize),
-    out: &mpsc::Sender<Result<Piece>>,
+    out: &mpsc::Sender<Result<ScannedRows>>,
 ) -> Result<()> {
     let mut number = 0;
     for scan in scans {
@@ -87,20 +87,20 @@ async fn read_share(
                 scanner.start(scan, &blocks).await?;
                 while scanner.read(&mut lines).await? {
                     if lines.data.len() >= LARGEST_PIECE {
-                        out.send(Ok(Piece { lines: std::mem::take(&mut lines), ends_range: false }))
+                        out.send(Ok(ScannedRows { lines: std::mem::take(&mut lines), ends_range: false }))
                             .await
                             .map_err(Fault::interrupted)?;
                     }
                 }
             }
-            out.send(Ok(Piece { lines, ends_range: true })).await.map_err(Fault::interrupted)?;
+            out.send(Ok(ScannedRows { lines, ends_range: true })).await.map_err(Fault::interrupted)?;
         }
     }
     Ok(())
 }
 
 /// The chunk that is being filled, and the table that it is of.
-struct Filling {
+struct OpenChunk {
     rows: Rows,
     data: Vec<u8>,
     ranges: Box<dyn Iterator<Item = Range<u32>> + Send>,
@@ -112,11 +112,11 @@ pub(crate) struct Chunks<'a> {
     tables: Arc<[Scan]>,
     transformers: Vec<Transformer>,
     pacer: &'a Pacer,
-    pieces: Vec<mpsc::Receiver<Result<Piece>>>,
+    pieces: Vec<mpsc::Receiver<Result<ScannedRows>>>,
     _readers: JoinSet<()>,
     /// The numbers of the table and of the range that are next.
     next: (usize, usize),
-    filling: Option<Filling>,
+    open_chunk: Option<OpenChunk>,
 }
 
 impl<'a> Chunks<'a> {
@@ -136,10 +136,10 @@ impl<'a> Chunks<'a> {
             pieces
         };
         let pieces = scanners.into_iter().enumerate().map(start).collect();
-        Self { tables, transformers, pacer, pieces, _readers: tasks, next: (0, 0), filling: None }
+        Self { tables, transformers, pacer, pieces, _readers: tasks, next: (0, 0), open_chunk: None }
     }
 
-    async fn transformed_piece(&mut self) -> Result<Piece> {
+    async fn transformed_piece(&mut self) -> Result<ScannedRows> {
         let turn = self.next.1 % self.pieces.len();
         let piece =
             self.pieces[turn].recv().await.ok_or_else(|| Fault::interrupted("a load's reader has ended early"))??;
@@ -151,42 +151,43 @@ impl<'a> Chunks<'a> {
             lines.count +=
                 u64::from(transformer.transform(line, &mut lines.data).map_err(|why| rule_fault(table, why))?);
         }
-        Ok(Piece { lines, ..piece })
+        Ok(ScannedRows { lines, ..piece })
     }
 
     /// A table's last chunk is empty only if it is its only one.
     pub(crate) async fn next(&mut self) -> Result<Option<Rows>> {
         let Some(scan) = self.tables.get(self.next.0) else { return Ok(None) };
-        let mut filling = self.filling.take().unwrap_or_else(|| {
+        let mut open_chunk = self.open_chunk.take().unwrap_or_else(|| {
             let mut ranges = ranges(scan);
             let loaded = &scan.table.loaded;
             let rows = Rows { table: loaded.id, blocks_done: loaded.from_block, ..Rows::default() };
-            Filling { rows, data: Vec::new(), range: ranges.next(), ranges: Box::new(ranges) }
+            OpenChunk { rows, data: Vec::new(), range: ranges.next(), ranges: Box::new(ranges) }
         });
-        while let Some(range) = filling.range.clone() {
-            let Piece { lines: Lines { data, count }, ends_range } = self.transformed_piece().await?;
-            let is_full = count > 0 && filling.rows.count > 0 && filling.data.len() + data.len() > CHUNK_BYTES;
-            let full = is_full.then(|| Rows { data: std::mem::take(&mut filling.data).into(), ..filling.rows.clone() });
+        while let Some(range) = open_chunk.range.clone() {
+            let ScannedRows { lines: Lines { data, count }, ends_range } = self.transformed_piece().await?;
+            let is_full = count > 0 && open_chunk.rows.count > 0 && open_chunk.data.len() + data.len() > CHUNK_BYTES;
+            let full =
+                is_full.then(|| Rows { data: std::mem::take(&mut open_chunk.data).into(), ..open_chunk.rows.clone() });
             if is_full {
-                filling.rows.before += filling.rows.count;
-                filling.rows.count = 0;
+                open_chunk.rows.before += open_chunk.rows.count;
+                open_chunk.rows.count = 0;
             }
-            if filling.data.is_empty() {
-                filling.data = data
+            if open_chunk.data.is_empty() {
+                open_chunk.data = data
             } else {
-                filling.data.extend_from_slice(&data)
+                open_chunk.data.extend_from_slice(&data)
             }
-            filling.rows.count += count;
+            open_chunk.rows.count += count;
             if ends_range {
-                filling.rows.blocks_done = range.end;
-                filling.range = filling.ranges.next();
+                open_chunk.rows.blocks_done = range.end;
+                open_chunk.range = open_chunk.ranges.next();
             }
             if full.is_some() {
-                self.filling = Some(filling);
+                self.open_chunk = Some(open_chunk);
                 return Ok(full);
             }
         }
         self.next.0 += 1;
-        Ok(Some(Rows { last: true, blocks_done: 0, data: filling.data.into(), ..filling.rows }))
+        Ok(Some(Rows { last: true, blocks_done: 0, data: open_chunk.data.into(), ..open_chunk.rows }))
     }
 }

@@ -16,14 +16,14 @@ const POLL: Duration = Duration::from_millis(50);
 const STALLED_AFTER: Duration = Duration::from_secs(60);
 
 /// A queue, and how much of what has been sent to it apply has yet to take in.
-pub(crate) struct Outflow<'a> {
+pub(crate) struct EntryWriter<'a> {
     queues: &'a (dyn Queues + 'static),
     queue: String,
     /// The end offset and the size of each entry.
     untaken: VecDeque<(u64, usize)>,
 }
 
-impl<'a> Outflow<'a> {
+impl<'a> EntryWriter<'a> {
     pub(crate) fn new(queues: &'a (dyn Queues + 'static), queue: String) -> Self {
         Self { queues, queue, untaken: VecDeque::new() }
     }
@@ -46,7 +46,7 @@ impl<'a> Outflow<'a> {
 pub(crate) struct Window<'a> {
     store: &'a Store,
     stream: &'a StreamPlan,
-    outflow: Outflow<'a>,
+    writer: EntryWriter<'a>,
     looked_at: Instant,
     /// Apply's newest request, and its tables as of then.
     pub request: u64,
@@ -65,11 +65,11 @@ impl<'a> Window<'a> {
         let queue = stream.load_queue(&store.installation);
         queues.create(&queue).await?;
         let offsets = queues.offsets(&queue).await?;
-        let outflow = Outflow::new(queues, queue);
+        let writer = EntryWriter::new(queues, queue);
         let mut window = Self {
             store,
             stream,
-            outflow,
+            writer,
             looked_at: Instant::now(),
             request: 0,
             tables: Vec::new(),
@@ -94,27 +94,27 @@ impl<'a> Window<'a> {
     }
 
     pub(crate) async fn send(&mut self, attempt: u64, entry: &LoadEntry) -> Result<()> {
-        self.outflow.send(attempt, entry).await
+        self.writer.send(attempt, entry).await
     }
 
     /// Waits for room, and fails if apply has stalled.
     pub(crate) async fn make_room(&mut self) -> Result<()> {
         let mut moved_at = Instant::now();
         let mut seen = None;
-        while self.outflow.is_full() || self.looked_at.elapsed() > 10 * POLL {
+        while self.writer.is_full() || self.looked_at.elapsed() > 10 * POLL {
             let state = self.store.load_state(&self.stream.id).await?;
             self.looked_at = Instant::now();
             if state.request != self.request {
                 (self.request, self.tables) = (state.request, self.store.stream_tables(&self.stream.id).await?);
             }
-            self.outflow.taken(state.offset);
+            self.writer.taken(state.offset);
             if seen.replace((state.offset, state.parts)) != seen {
                 moved_at = Instant::now();
             } else if moved_at.elapsed() > STALLED_AFTER {
                 return Err(FaultCode::LoadStalled
                     .fault("the destination took no rows for a minute, so the load gave up its snapshot"));
             }
-            if self.outflow.is_full() {
+            if self.writer.is_full() {
                 tokio::time::sleep(POLL).await;
             }
         }

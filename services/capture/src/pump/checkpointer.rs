@@ -49,7 +49,7 @@ impl Queued {
         Self { checkpoint, serial: 0, token_serial: 0, catalog: None, bytes: 0, behind: Duration::ZERO }
     }
 
-    /// `end` is the offset behind the frame.
+    /// `end` is the offset after the frame.
     pub(super) fn add_frame(&mut self, sealed: &Sealed, end: u64, epoch: u64, behind: Duration) {
         let checkpoint = &mut self.checkpoint;
         checkpoint.durable = sealed.durable;

@@ -47,7 +47,7 @@ pub struct Pump<'a> {
     pub queued: &'a watch::Sender<Position>,
 }
 
-/// A frame that the queue has taken, and the offset behind it.
+/// A frame that the queue has taken, and the offset after it.
 type Appended = (Sealed, u64);
 
 impl<'a> Pump<'a> {

@@ -7,7 +7,7 @@ use super::coding::Coding;
 const POSTGRESQL: &str = "io.debezium.connector.postgresql";
 const COMMON: &str = "io.debezium.connector.common";
 
-/// Each of `fields` is `NAME:TYPE`, with `?` behind an optional one.
+/// Each of `fields` is `NAME:TYPE`, with `?` after an optional one.
 fn plain(fields: &str) -> String {
     let field = |field: &str| {
         let (name, kind) = field.split_once(':').expect("a field has a type");

@@ -80,7 +80,7 @@ impl Writer {
             work.extend(sets.into_iter().map(|set| (table, set)));
         }
         self.prepare_sets(&work).await?;
-        // COPY cannot be sent behind a statement that may fail.
+        // COPY cannot be sent after a statement that may fail.
         let (copies, others): (Vec<_>, Vec<_>) = work.iter().partition(|(_, set)| set.kind == Kind::Copy);
         let mut statements = Vec::new();
         for (table, set) in others {

@@ -1,4 +1,4 @@
-//! Writes changes by the fast path where it can, with the exact path behind it.
+//! Writes changes by the fast path where it can, and falls back to the exact path.
 
 mod exact;
 mod fast;

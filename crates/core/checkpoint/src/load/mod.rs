@@ -3,11 +3,11 @@
 //! | Step | Method |
 //! |---|---|
 //! | Apply asks for rows, under a new request number. From here on, the queue keeps those tables' changes. | `request_rows` |
-//! | Capture takes a snapshot for that request. Each try is an attempt, with a number of its own. | `takers`, `start_copy` |
+//! | Capture takes a snapshot for that request. Each try is an attempt, with a number of its own. | `tables_to_load`, `start_copy` |
 //! | The rows come in chunks. A repeat is dropped, and a hole asks for the table again. | `chunk`, `copied` |
 //! | A table whose rows are of several snapshots is compared with one. | `verified` |
 //! | Its indexes are built. | `indexes_built` |
-//! | Once every table is that far, the queue is replayed for them, and they turn live together. | `settle` |
+//! | Once every table is that far, the queue is replayed for them, and they turn live together. | `advance_stages` |
 //! | The sink adds foreign keys. | `finished` |
 //!
 //! A repair holds live tables where they are, and then takes the last two steps.
@@ -335,7 +335,7 @@ impl<'a> LoadMachine<'a> {
     // Copying
 
     /// Those of the `offered` tables that this attempt is to load.
-    pub fn takers(&self, attempt: u64, request: u64, snapshot: Position, offered: &[LoadedTable]) -> Vec<u32> {
+    pub fn tables_to_load(&self, attempt: u64, request: u64, snapshot: Position, offered: &[LoadedTable]) -> Vec<u32> {
         let takes = |offer: &&LoadedTable| {
             let Some(entry) = self.tables.get(offer.id) else { return false };
             let is_due = match &entry.stage {
@@ -502,7 +502,7 @@ impl<'a> LoadMachine<'a> {
     }
 
     /// Moves loaded tables on as far as they can go. Returns whether reading must go back to [`LogPosition::cursor`].
-    pub fn settle(&mut self) -> bool {
+    pub fn advance_stages(&mut self) -> bool {
         // A table that turned live now would lack the items that have been committed ahead.
         if !self.state.is_unfinished || self.log.partly_committed.is_some() {
             return false;

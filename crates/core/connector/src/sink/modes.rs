@@ -25,7 +25,7 @@ impl LastRow {
     }
 
     pub fn read(table: &TableName, row: &[String]) -> Result<Self> {
-        // A decimal column may show zeros behind the point.
+        // A decimal column may show zeros after the point.
         let whole = |text: &String| match text.split_once('.') {
             Some((whole, zeros)) if zeros.bytes().all(|digit| digit == b'0') => whole.parse::<i128>().ok(),
             _ => text.parse().ok(),

@@ -54,7 +54,7 @@ pub struct SourceContext {
     pub settings: millrace_config::Source,
     /// Rises with each worker. Whatever an earlier one still holds at the source may be taken from it.
     pub epoch: u64,
-    /// Rises when an operator agrees to go on behind a gap.
+    /// Rises when an operator agrees to go on after a gap.
     pub renewals: u64,
     pub host: Arc<dyn CaptureHost>,
 }
@@ -76,7 +76,7 @@ pub trait CaptureHost: Send + Sync {
     /// By subscription, the patterns of the rules that have matched a table.
     async fn save_matched_rules(&self, matched: BTreeMap<String, BTreeSet<Pattern>>) -> Result<()>;
 
-    /// The offset behind the log queue's last message.
+    /// The offset after the log queue's last message.
     async fn queue_end(&self) -> Result<u64>;
 
     /// Moves the checkpoint to the end of what the log queue's readers accept, which may be more than was saved.
@@ -133,7 +133,7 @@ pub enum Loads<'a> {
 
 #[async_trait]
 pub trait LoadRequester: Send + Sync {
-    /// Has these tables' rows come in the log, each behind a [`Signal::Refill`]. `id` is the same when it is repeated.
+    /// Has these tables' rows come in the log, each after a [`Signal::Refill`]. `id` is the same when it is repeated.
     async fn request_rows(&self, id: &str, tables: &[TableName]) -> Result<()>;
 }
 
@@ -141,7 +141,7 @@ pub trait LoadRequester: Send + Sync {
 /// while it is being read.
 #[async_trait]
 pub trait Source: Send + Sync {
-    /// Opens the log behind `saved`, or at its present end. Returns the checkpoint that it goes on from. It fails with
+    /// Opens the log after `saved`, or at its present end. Returns the checkpoint that it goes on from. It fails with
     /// [`FaultCode::SourceGap`] rather than step over anything.
     async fn open_log(
         &self,
@@ -156,7 +156,7 @@ pub trait Source: Send + Sync {
     /// out, or else returns what it is waiting for.
     async fn emit_unlogged(&self, subscriptions: &Subscriptions, is_for_marker: bool) -> Result<Option<String>>;
 
-    /// Gives a signal a place in the log, behind every transaction that has been committed by now.
+    /// Gives a signal a place in the log, after every transaction that has been committed by now.
     async fn emit(&self, signal: &Signal) -> Result<()>;
 
     fn loads(&self) -> Loads<'_>;

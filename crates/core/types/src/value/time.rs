@@ -55,7 +55,7 @@ fn take_number(rest: &mut &[u8], lengths: RangeInclusive<usize>) -> Option<i64> 
     Some(digits.iter().fold(0, |number, digit| 10 * number + i64::from(digit - b'0')))
 }
 
-/// Takes `mark` and the number behind it.
+/// Takes `mark` and the number after it.
 fn take_marked(rest: &mut &[u8], mark: u8, lengths: RangeInclusive<usize>) -> Option<i64> {
     rest.split_off_first().filter(|first| **first == mark)?;
     take_number(rest, lengths)

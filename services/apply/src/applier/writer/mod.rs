@@ -278,7 +278,7 @@ impl<'w, 'a> Writer<'w, 'a> {
         Ok(())
     }
 
-    /// Commits what has been written, with a checkpoint behind `last`.
+    /// Commits what has been written, with a checkpoint after `last`.
     pub(super) async fn commit(self, last: &Piece) -> Result<()> {
         signals::check_held(&self.held_statements)?;
         let committer = self.committer;
