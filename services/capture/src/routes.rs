@@ -77,7 +77,12 @@ impl RouteSync<'_> {
             (None, Some(_)) => FIRST_RETRY,
             (None, None) => LOOK_EVERY,
         };
-        capture.update(|report| report.awaited_lock = awaited_lock.or(awaited)).await?;
+        capture
+            .update(|report| {
+                report.awaited_lock = awaited_lock.or(awaited);
+                report.findings_marker = wanted.marker;
+            })
+            .await?;
         Ok(pause)
     }
 

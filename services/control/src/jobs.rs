@@ -20,7 +20,13 @@ use crate::{
 const FIRST_PAUSE: Backoff = Backoff::from_millis(10, 100);
 
 fn caught_up(view: &View<'_>, marker: u64) -> GoalState {
-    if view.state().needs_operator() {
+    // The cause of a refusal may have been removed just now. Capture looks again for each marker.
+    let is_refusal_old = view.fault().is_some_and(|fault| fault.code == FaultCode::SubscriptionRefused)
+        && view.capture.report.findings_marker < marker
+        && view.capture_fault().is_none();
+    if is_refusal_old {
+        GoalState::Pending(described(view))
+    } else if view.state().needs_operator() {
         GoalState::Stopped(described(view))
     } else if view.is_caught_up(marker) {
         let verdict = Verdict::of(view);

@@ -270,6 +270,8 @@ pub struct SourceReport {
     /// A slot cannot be made before some long transaction ends.
     pub awaits_transactions: bool,
     pub findings: Vec<SubscriptionFinding>,
+    /// The findings were made after this marker had been asked for.
+    pub findings_marker: u64,
     /// The source's schema, when its streams had been told of every change to it.
     pub schema_fingerprint: Option<String>,
     /// How old the transaction last read was when the source sent it.
