@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use millrace_model::{FaultCode, Lsn, Result, Signal};
 use millrace_postgres_client::{
     Explain, Scalar, Server, Session, run, scalar,
-    sql::{end_sessions_before, session_name, signal_sql},
+    sql::{end_sessions_before, literal, session_name, signal_sql},
 };
 
 use crate::replication::Replication;
@@ -36,8 +36,10 @@ impl SourceSession {
         Replication::connect(&self.server, &self.application()).await
     }
 
+    /// Spares the sessions of the epoch 0, which are no capture's: `check` and `define` inspect the source with those.
     pub(crate) async fn end_earlier_sessions(&mut self) -> Result<()> {
-        let sql = end_sessions_before(&self.objects, self.epoch);
+        let inspection = literal(&session_name(&self.objects, 0));
+        let sql = format!("{} AND application_name <> {inspection}", end_sessions_before(&self.objects, self.epoch));
         run(&mut self.connection, &sql).await.doing("end the sessions of an earlier capture")
     }
 
